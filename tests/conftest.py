@@ -1,0 +1,41 @@
+import gc
+import multiprocessing
+import os
+
+import pytest
+import softmps
+import torch
+from device import NAME, SOFTWARE
+
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+multiprocessing.set_start_method("spawn", force=True)  # The macOS default.
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(*devices): the test is about these devices' own rules")
+
+
+def pytest_report_header():
+    return f"device: {NAME}{' (software)' if SOFTWARE else ''}, torch {torch.__version__}"
+
+
+def pytest_collection_modifyitems(items):
+    """A run on `cuda` or `cpu` leaves out the tests of rules that its device doesn't have. On `mps` all run."""
+    if NAME != "mps":
+        items[:] = [item for item in items if all(NAME in mark.args for mark in item.iter_markers("only_on"))]
+
+
+@pytest.fixture(autouse=True)
+def device_rules():
+    """Fail any test that races an upload, frees its source early or uses the device from a second thread."""
+    torch.manual_seed(0)
+    if not SOFTWARE:
+        yield
+        return
+    with softmps.traffic() as spent:
+        yield
+        gc.collect(1)
+        torch.mps.synchronize()
+    assert {name: spent[name] for name in ("races", "orphans", "off_thread") if spent[name]} == {}
