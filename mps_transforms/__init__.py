@@ -1,1 +1,9 @@
-"""mps-transforms."""
+"""TorchRL on Apple Silicon in one line: `env = mps_ready(env)`."""
+
+from ._builder.mps_ready import mps_ready
+from ._builder.ready_env import ReadyEnv
+from ._collector.make_collector import make_collector
+from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+from ._transforms.norm import ObservationNorm
+
+__all__ = ["KeyedDeviceCast", "ObservationNorm", "ReadyEnv", "SafeDeviceCast", "make_collector", "mps_ready"]

@@ -1,0 +1,73 @@
+"""Taking the user's transform objects into a new env while the envs that held them keep working."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torchrl import envs
+from torchrl.envs import Compose, Transform
+
+from .. import _upstream
+from .._transfer.devices import CPU
+from .._transfer.tensors import NARROW
+from .._transforms.norm import ObservationNorm
+from .._transforms.simulator_side import flatten
+
+
+def as_transforms(items: Iterable[Any]) -> list[Transform]:
+    """A flat list from transforms, `Compose`s, lists of those, and functions of a tensordict."""
+    transforms = []
+    for item in items:
+        if isinstance(item, list | tuple):
+            transforms += as_transforms(item)
+        elif isinstance(item, Transform):
+            transforms += flatten(item)
+        elif isinstance(item, type):
+            raise TypeError(f"Expected a transform, got the class {item.__name__}. Write {item.__name__}().")
+        elif callable(item):
+            transforms.append(Compose(item)[0])
+        else:
+            raise TypeError(f"Expected a transform, got {item!r}. Pass a device by name: device={item!r}.")
+    return transforms
+
+
+def duplicate(transform: Transform) -> Transform:
+    """A copy in no env, with buffers of its own. Parameters stay shared, so it still follows training."""
+    copy = transform.clone()
+    for name, buffer in copy.named_buffers(recurse=False):
+        setattr(copy, name, nn.UninitializedBuffer() if nn.parameter.is_lazy(buffer) else buffer.clone())
+    return copy
+
+
+def release(transform: Transform, undo: contextlib.ExitStack) -> None:
+    """Leave a copy in the env that holds `transform`, so that the object which the user holds can move on."""
+    holder = _upstream.holder(transform)
+    if transform.container is not None:
+        copy = duplicate(transform)
+        _replace(holder, transform, copy)
+        undo.callback(_replace, holder, copy, transform)
+    transform.reset_parent()
+
+
+def place(transform: Transform, device: torch.device) -> None:
+    """Put the state of `transform` on `device`. A stock normaliser becomes ours and stays the same object."""
+    if type(transform) is envs.ObservationNorm:
+        transform.__class__ = ObservationNorm
+        transform.standard_normal = transform.standard_normal.to(CPU)
+    if device.type == "mps" and any(t.dtype in NARROW for t in (*transform.parameters(), *transform.buffers())):
+        transform.float()
+    transform.to(device)
+
+
+def _replace(holder: Any, old: Transform, new: Transform) -> None:
+    if isinstance(holder, Compose):
+        holder.transforms[list(holder).index(old)] = new
+        new.reset_parent()
+        new.set_container(holder)
+        holder.container.empty_cache()
+    else:
+        _upstream.set_stack(holder, new)

@@ -1,0 +1,96 @@
+"""`mps_ready`: the one line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tensordict import NestedKey
+from torchrl import envs
+from torchrl.data.utils import CloudpickleWrapper
+from torchrl.envs import EnvBase, Transform
+
+from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
+from .._transforms.calibration import check_frames
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast, as_keys
+from .adoption import as_transforms
+from .normalize import with_normalisers
+from .ready_env import ReadyEnv
+from .simulator import make_env, settle, unwrap
+
+_ADDED_AS = "_added_by_mps_ready_as"
+
+
+def mps_ready(
+    env: Any,
+    *transforms: Any,
+    device: DeviceLike | None = None,
+    keys: NestedKey | Iterable[NestedKey] | None = None,
+    normalize: bool | NestedKey | Iterable[NestedKey] = False,
+    stats_frames: int = 1000,
+) -> ReadyEnv:
+    """Make `env` deliver float32 data on the device, while its simulator and its transforms run where they belong.
+
+    Args:
+        env: A TorchRL env (plain, transformed or batched), a Gymnasium env or id, or a function that makes one.
+            Given an env from an earlier call, its device and its keys are the defaults.
+        *transforms: Transforms to add. They keep their order, and stock dtype and device casts give way to one cast.
+            One of the same type and keys as one that an earlier call added replaces it.
+        device: Where the data goes. `None` means `mps`, else `cuda`, else the CPU.
+        keys: Move only these keys, which are the policy's inputs. By default everything moves.
+        normalize: `True` normalises every floating-point vector observation, and a list names the keys.
+        stats_frames: How many frames of random actions calibrate a normaliser that has no statistics.
+
+    Returns:
+        A `TransformedEnv` that ends in the cast.
+    """
+    refuse_default_device()
+    stats_frames = check_frames("stats_frames", stats_frames)
+    added = as_transforms(transforms)
+    device = None if device is None else resolve_device(device)
+    given = make_env(env)
+    simulator, inherited = unwrap(given)
+    stack = _merge(inherited, added)
+
+    if isinstance(given, ReadyEnv) and device is None:
+        device = given._cast.device
+    if keys is None:
+        keys = next((t.in_keys for t in reversed(stack) if isinstance(t, KeyedDeviceCast)), None)
+    cast = SafeDeviceCast(device) if keys is None else KeyedDeviceCast(device, keys)
+
+    simulator = settle(simulator)
+    if normalize not in (False, None):
+        stack = with_normalisers(simulator, stack, None if normalize is True else as_keys(normalize), cast.device)
+    if isinstance(env, str) and any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in stack):
+        # Nobody else can seed this simulator before calibration, so torch.manual_seed decides the statistics.
+        simulator.set_seed(int(torch.randint(2**31, ())))
+
+    ready = ReadyEnv(simulator, stats_frames)
+    ready._install(stack, cast)
+    if isinstance(env, ReadyEnv):
+        ready._source = env._source
+    elif isinstance(env, str) or (callable(env) and not isinstance(env, EnvBase)):
+        ready._source = env if isinstance(env, str) else CloudpickleWrapper(env)
+    return ready
+
+
+def _merge(inherited: list[Transform], added: list[Transform]) -> list[Transform]:
+    """`inherited` and then `added`, each of which replaces its like from an earlier call."""
+    stack, replaceable = list(inherited), list(range(len(inherited)))
+    for transform in added:
+        signature = vars(transform).setdefault(_ADDED_AS, _signature(transform))
+        index = next((i for i in replaceable if vars(stack[i]).get(_ADDED_AS) == signature), None)
+        if index is None:
+            stack.append(transform)
+        else:
+            stack[index] = transform
+            replaceable.remove(index)
+    return stack
+
+
+def _signature(transform: Transform) -> tuple[str, str]:
+    """The type and the keys of a transform as it was written, before an env filled in its defaults."""
+    keys = {name.lstrip("_"): value for name, value in vars(transform).items() if "key" in name and value}
+    function = getattr(vars(transform).get("func"), "__qualname__", "")
+    return type(transform).__qualname__ + function, repr(sorted(keys.items()))

@@ -1,0 +1,144 @@
+"""From whatever the user has to a bare simulator on its own device, and the transforms that were around it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torchrl.data.utils import CloudpickleWrapper
+from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform, TransformedEnv, set_gym_backend
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from .. import _upstream
+from .._transfer.devices import CPU
+from .._transforms.simulator_side import flatten, is_plain_stack
+
+_ON_DEVICE_LIBRARIES = ("Vmas", "Isaac", "Brax", "MJLab", "MujocoPlayground", "Genesis")
+
+in_worker = contextvars.ContextVar("in_worker", default=False)
+"""Set while a collector's worker builds its env, whose statistics come from the parent."""
+
+
+def make_env(source: Any) -> EnvBase:
+    """A TorchRL env from one, from a Gymnasium env or id, or from a function that makes any of those."""
+    if isinstance(source, EnvBase):
+        return source
+    if isinstance(source, str):
+        return _from_id(source.strip())
+    gymnasium = sys.modules.get("gymnasium")
+    if gymnasium and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv):
+        return _from_gymnasium(source, gymnasium)
+    if not callable(source) or isinstance(source, Transform):
+        raise TypeError(
+            f"Expected a TorchRL env, a Gymnasium env or id, or a function that makes one, got {type(source).__name__}."
+        )
+    try:
+        return make_env(source())
+    except TypeError as error:
+        if "MPS" not in str(error):
+            raise
+    return OnHost(source)()  # The function put a float64 simulator on the device.
+
+
+def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
+    """The simulator inside `env`, and its transforms from the innermost. A subclass with its own steps stays whole."""
+    if type(env) is TransformedEnv or (isinstance(env, TransformedEnv) and _is_ours(env)):
+        simulator, inner = unwrap(env.base_env)
+        return simulator, inner + flatten(env.transform)
+    return env, []
+
+
+def is_misplaced(simulator: EnvBase) -> bool:
+    """Whether `simulator` is on a device although it computes on the CPU."""
+    if isinstance(simulator, BatchedEnvBase):
+        return not _is_host(simulator.device) or _members_on_device(simulator)
+    if isinstance(simulator, TransformedEnv):
+        return is_misplaced(simulator.base_env)
+    native = any(cls.__name__.startswith(_ON_DEVICE_LIBRARIES) for cls in type(simulator).__mro__)
+    return not _is_host(simulator.device) and _upstream.wraps_a_library(simulator) and not native
+
+
+def settle(simulator: EnvBase) -> EnvBase:
+    """`simulator` on the device where it computes."""
+    if not is_misplaced(simulator):
+        return simulator
+    if not isinstance(simulator, BatchedEnvBase):
+        return simulator.to(CPU)
+    # Built anew, because on a device its specs have lost float64 and its members their shared buffers.
+    rebuild = batch_recipe(simulator)
+    simulator.close(raise_if_closed=False)
+    return rebuild()
+
+
+def batch_recipe(env: BatchedEnvBase) -> Callable[[], EnvBase]:
+    """A function that builds `env` again, with its members on the CPU."""
+    hosted = {id(make): OnHost(make) for make in env.create_env_fn}
+    cls, members, options = type(env), [hosted[id(make)] for make in env.create_env_fn], _upstream.batch_options(env)
+    return lambda: cls(len(members), members, **options)
+
+
+class OnHost:
+    """An env function whose env is built on the CPU, whichever device the function names."""
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self.make = make if isinstance(make, CloudpickleWrapper) else CloudpickleWrapper(make)
+
+    def __call__(self, **kwargs: Any) -> EnvBase:
+        with _DevicesMeanCPU():
+            env = make_env(self.make(**kwargs))
+        return env if _is_host(env.device) else env.to(CPU)
+
+
+class _DevicesMeanCPU(TorchFunctionMode):
+    """Within the block, and on this thread only, PyTorch reads every accelerator's name as the CPU's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if not _is_host(kwargs.get("device")):
+            kwargs["device"] = CPU
+        if func is torch.device and args and not _is_host(args[0]):
+            return CPU
+        if getattr(func, "__name__", "") in ("to", "_parse_to"):
+            args = [arg if _is_host(arg) else CPU for arg in args]
+        return func(*args, **kwargs)
+
+
+def _is_host(device: object) -> bool:
+    return not (isinstance(device, str | torch.device) and str(device).startswith(("mps", "cuda")))
+
+
+def _is_ours(env: TransformedEnv) -> bool:
+    return type(env).__module__.startswith(__name__.split(".")[0] + ".") and is_plain_stack(env.transform)
+
+
+def _members_on_device(env: BatchedEnvBase) -> bool:
+    members = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
+    return not all(_is_host(device) for member in members for device in (member.device, *member.device_map.values()))
+
+
+def _from_id(name: str) -> EnvBase:
+    import gymnasium
+
+    try:
+        with set_gym_backend("gymnasium"):
+            return GymEnv(name)
+    except (gymnasium.error.Error, ImportError) as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(
+            f"Can't make the env {name!r}: {cause} gymnasium.pprint_registry() lists the ids, such as 'Pendulum-v1'."
+        ) from error
+
+
+def _from_gymnasium(env: Any, gymnasium: Any) -> EnvBase:
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        modes = gymnasium.vector.AutoresetMode
+        with contextlib.suppress(AttributeError):
+            # TorchRL resets members itself, and refuses Gymnasium's default, which spends a step on each reset.
+            if env.unwrapped.autoreset_mode == modes.NEXT_STEP:
+                env.unwrapped.autoreset_mode = modes.DISABLED
+    return GymWrapper(env)

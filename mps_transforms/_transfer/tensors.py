@@ -1,0 +1,125 @@
+"""The narrowing rule, and copies between devices that keep the MPS backend's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .devices import CPU, claim_mps
+
+NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+MAX_ELEMENTS = 2**31 - 1  # Indexing a larger MPS buffer returns wrong rows (pytorch#188756).
+
+_PACKED_BYTES = 4 * 2**20  # Above this, packing a tensor costs more memory than its own transfer costs time.
+_IN_FLIGHT_BYTES = 4 * 2**20
+_IN_FLIGHT_COUNT = 1024
+
+
+class _InFlight:
+    """Sources of non-blocking uploads, which must outlive their owners until the next wait (pytorch#189690)."""
+
+    def __init__(self) -> None:
+        self.sources: list[Tensor] = []
+        self.nbytes = 0
+
+    def hold(self, source: Tensor) -> None:
+        self.sources.append(source)
+        self.nbytes += source.nbytes
+
+    def full(self) -> bool:
+        return self.nbytes > _IN_FLIGHT_BYTES or len(self.sources) > _IN_FLIGHT_COUNT
+
+    def release(self) -> None:
+        self.sources.clear()
+        self.nbytes = 0
+
+
+_in_flight = _InFlight()
+
+
+def narrow(tensor: Tensor) -> Tensor:
+    """`tensor` in a dtype that MPS has, on the device where it is."""
+    dtype = NARROW.get(tensor.dtype)
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def check_size(name: object, tensor: Tensor | torch.Size, device: torch.device) -> None:
+    """Refuse data that is too large for one buffer on `device`."""
+    if device.type == "mps" and tensor.numel() > MAX_ELEMENTS:
+        raise ValueError(
+            f"{name!r} has {tensor.numel():,} elements, and MPS returns wrong values past {MAX_ELEMENTS:,}. "
+            "Keep it on the CPU and move smaller batches."
+        )
+
+
+def move(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """`tensors` narrowed and on `device`, in one transfer per dtype. A download waits once; a small upload doesn't.
+
+    A tensor that needs no change is returned as it is. Every other result has memory of its own.
+    """
+    moved = [narrow(tensor) for tensor in tensors]
+    groups: dict[tuple[torch.device, object], list[int]] = {}
+    for index, tensor in enumerate(moved):
+        if tensor.device != device:
+            alone = tensor.nbytes > _PACKED_BYTES or (tensor.requires_grad and torch.is_grad_enabled())
+            groups.setdefault((tensor.device, index if alone else tensor.dtype), []).append(index)
+    if not groups:
+        return moved
+    origins = {origin for origin, _ in groups}
+    if any(end.type == "mps" for end in (device, *origins)):
+        claim_mps()
+    packs = [_pack([moved[index] for index in group]) for group in groups.values()]
+    arrived = _download(packs) if device == CPU else _upload(packs, device)
+    for group, pack in zip(groups.values(), arrived, strict=True):
+        parts = [pack] if len(group) == 1 else pack.split([moved[index].numel() for index in group])
+        for index, part in zip(group, parts, strict=True):
+            # Views of one pack would share its lifetime and its version counter, which autograd checks.
+            moved[index] = part if len(group) == 1 else part.view(moved[index].shape).clone()
+    return moved
+
+
+def conform(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`tensor` in `dtype` on `device`. The two change in separate steps, float64 on the CPU side (pytorch#197715)."""
+    return (tensor if tensor.device == device else move([tensor], device)[0]).to(dtype)
+
+
+def _pack(tensors: list[Tensor]) -> Tensor:
+    if len(tensors) > 1:
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    (tensor,) = tensors
+    if tensor.is_cpu and tensor.nbytes <= _PACKED_BYTES:
+        # A copy that nobody else can change in flight, and no 0-dim view of a larger tensor (pytorch#187117).
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()  # A strided download corrupts on torch 2.13 (pytorch#189961).
+
+
+def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
+    arrived = [pack.to(device, non_blocking=pack.is_cpu) for pack in packs]
+    if device.type == "mps":
+        for pack in packs:
+            _in_flight.hold(pack)
+        if _in_flight.full():  # Always so for a tensor that was too large to copy, and that its owner may change.
+            _wait([device])
+    return arrived
+
+
+def _download(packs: list[Tensor]) -> list[Tensor]:
+    if len(packs) > 1:
+        arrived = [pack.to(CPU, non_blocking=True) for pack in packs]
+        _wait({pack.device for pack in packs})
+        return arrived
+    arrived = [packs[0].to(CPU)]
+    if packs[0].is_mps and packs[0].numel():
+        _in_flight.release()
+    return arrived
+
+
+def _wait(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        if device.type == "mps":
+            torch.mps.synchronize()
+            _in_flight.release()
+        else:
+            torch.cuda.synchronize(device)

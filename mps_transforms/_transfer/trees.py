@@ -1,0 +1,111 @@
+"""Taking tensordicts and specs apart into leaves, and putting them together again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+from torchrl.data import Composite, Stacked, StackedComposite, TensorSpec
+
+from .. import _upstream
+
+MAX_DEPTH = 32
+
+Path = tuple[str | int, ...]
+"""A leaf's place: the names of its key, with the index of each lazy stack that it lies in."""
+
+
+def key_of(path: Path | NestedKey) -> NestedKey:
+    """`path` as users write it."""
+    names = (path,) if isinstance(path, str) else tuple(name for name in path if isinstance(name, str))
+    return names[0] if len(names) == 1 else names
+
+
+def path_of(key: NestedKey) -> tuple[str, ...]:
+    """`key` as a tuple, also when it is one name."""
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def unknown_key(who: str, key: NestedKey, known: Iterable[NestedKey]) -> ValueError:
+    """The error for a key that isn't there."""
+    listed = ", ".join(sorted({repr(name) for name in known}))
+    return ValueError(f"{who} asks for the key {key!r}, which doesn't exist. Use one of: {listed}.")
+
+
+def tensor_leaves(data: Any, path: Path = ()) -> dict[Path, Tensor]:
+    """The tensors of `data`, without stacking the members of a lazy stack."""
+    _check_depth(path)
+    leaves: dict[Path, Tensor] = {}
+    for name, value in enumerate(data.tensordicts) if isinstance(data, LazyStackedTensorDict) else data.items():
+        if isinstance(value, Tensor):
+            leaves[*path, name] = value
+        elif _is_branch(value):
+            leaves.update(tensor_leaves(value, (*path, name)))
+    return leaves
+
+
+def with_leaves(data: Any, leaves: dict[Path, Tensor], device: torch.device | None, path: Path = ()) -> Any:
+    """A new container like `data` that holds `leaves` and reports `device`."""
+    if type(data) is not TensorDict and isinstance(data, LazyStackedTensorDict):
+        members = [with_leaves(member, leaves, device, (*path, i)) for i, member in enumerate(data.tensordicts)]
+        stack = LazyStackedTensorDict(*members, stack_dim=data.stack_dim, device=device)
+        return stack.refine_names(*data.names) if any(data.names) else stack
+    entries = {}
+    for name, value in data.items():
+        if isinstance(value, Tensor):
+            entries[name] = leaves[*path, name]
+        elif _is_branch(value):
+            entries[name] = with_leaves(value, leaves, device, (*path, name))
+        elif value is not None:
+            entries[name] = value.copy().clear_device_() if device is None else value.to(device, non_blocking=True)
+    rebuilt = _upstream.unchecked_tensordict(data, entries, device)
+    return type(data).from_tensordict(rebuilt) if type(data) is not TensorDict and is_tensorclass(data) else rebuilt
+
+
+def spec_leaves(spec: TensorSpec | None, path: Path = ()) -> Iterator[tuple[Path, TensorSpec]]:
+    """The leaves of `spec`. Those of a lazy stack come for each member and, where all have them, for the whole."""
+    _check_depth(path)
+    if isinstance(spec, StackedComposite):
+        for index, member in enumerate(spec.unbind(spec.dim)):
+            yield from spec_leaves(member, (*path, index))
+    if isinstance(spec, Composite):
+        for name, child in spec.items():
+            yield from spec_leaves(child, (*path, name))
+    elif spec is not None:
+        yield path, spec
+
+
+def spec_keys(*specs: TensorSpec | None) -> list[NestedKey]:
+    """The keys of the leaves of `specs`, in order."""
+    return list(dict.fromkeys(key_of(path) for spec in specs for path, _ in spec_leaves(spec)))
+
+
+def map_spec(
+    spec: Any, change: Callable[[Path, TensorSpec], TensorSpec], device: torch.device | None, path: Path = ()
+) -> Any:
+    """A new spec like `spec` whose leaves went through `change`, and which reports `device`."""
+    _check_depth(path)
+    if isinstance(spec, Stacked | StackedComposite):
+        return type(spec)(*(map_spec(member, change, device, path) for member in spec.unbind(spec.dim)), dim=spec.dim)
+    if isinstance(spec, Composite):
+        children = {name: map_spec(child, change, device, (*path, name)) for name, child in spec.items()}
+        return Composite(
+            children, shape=spec.shape, device=device, data_cls=spec.data_cls, step_mdp_static=spec.step_mdp_static
+        )
+    return None if spec is None else change(path, spec)
+
+
+def _is_branch(value: Any) -> bool:
+    return not is_non_tensor(value) and (isinstance(value, TensorDictBase) or is_tensorclass(value))
+
+
+def _check_depth(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise ValueError(
+            f"The keys under {key_of(path[:3])!r} nest more than {MAX_DEPTH} levels deep, which is the limit. "
+            "Flatten them with flatten_keys()."
+        )

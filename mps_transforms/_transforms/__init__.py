@@ -1,0 +1,1 @@
+"""The three transforms. Each works in any TorchRL env, replay buffer or module."""

@@ -1,0 +1,99 @@
+"""The mean and the standard deviation of an env's data under random actions, in constant memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from tensordict import NestedKey, unravel_key
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from .._transfer.devices import CPU
+from .._transfer.tensors import conform
+from .._transfer.trees import spec_keys, unknown_key
+
+Dims = int | Sequence[int] | None
+
+
+def check_frames(name: str, frames: object) -> int:
+    """`frames` as an integer that is enough for a standard deviation."""
+    if not isinstance(frames, Real) or not math.isfinite(frames) or frames % 1 or frames < 2:
+        raise ValueError(f"{name}={frames!r} can't give a standard deviation. Use a whole number of at least 2.")
+    return math.floor(frames)
+
+
+class Moments:
+    """Running moments of one key, in float64 on the CPU.
+
+    Dimensions count as in a rollout, `[*batch, time, *features]`. Time is always pooled.
+    """
+
+    def __init__(self, key: NestedKey, batch_dims: int, reduce_dim: Dims = None, keep_dims: Dims = None) -> None:
+        self.key = unravel_key(key)
+        self._time, self._reduce_dim, self._keep_dims = batch_dims, reduce_dim, keep_dims
+        self.count = 0
+
+    def add(self, value: Tensor) -> None:
+        """Take in one step."""
+        if not isinstance(value, Tensor) or value.is_complex():
+            raise ValueError(f"{self.key!r} doesn't hold real numbers, so it can't be normalised. Leave that key out.")
+        frame = conform(value.detach(), torch.float64, CPU).unsqueeze(self._time)
+        if not frame.isfinite().all():
+            index = (~frame.squeeze(self._time).isfinite()).nonzero()[0].tolist()
+            raise ValueError(
+                f"{self.key!r} is NaN or infinite at index {index} during calibration, so the statistics were left as "
+                "they were. Mend the simulator, or clean that key with a transform before the normaliser."
+            )
+        if not self.count:
+            self._start(value, frame.ndim)
+        variance, mean = torch.var_mean(frame, self._pooled, correction=0, keepdim=True)
+        added = frame.numel() // mean.numel()
+        shift, total = mean - self._mean, self.count + added
+        self._squares = self._squares + variance * added + shift.square() * (self.count * added / total)
+        self._mean = self._mean + shift * (added / total)
+        self.count = total
+
+    def mean_and_std(self) -> tuple[Tensor, Tensor]:
+        """The moments, with a deviation of 1 for a feature that moved by no more than rounding."""
+        mean, std = self._mean, (self._squares / max(self.count - 1, 1)).sqrt()
+        if not std.isfinite().all():
+            raise ValueError(f"{self.key!r} is too large for its variance to be finite. Scale it down first.")
+        std = std.masked_fill(std <= mean.abs() * torch.finfo(self.dtype).eps / 2 + 1e-12, 1.0)
+        return mean.squeeze(self._dropped), std.squeeze(self._dropped)
+
+    def _start(self, value: Tensor, ndim: int) -> None:
+        self.device = value.device
+        self.dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+        asked = set(range(self._time)) if self._reduce_dim is None else self._dims("reduce_dim", self._reduce_dim, ndim)
+        kept = set() if self._keep_dims is None else self._dims("keep_dims", self._keep_dims, ndim)
+        if self._time not in asked:  # Such as reduce_dim=0 on a batched env, which would give a mean per time step.
+            asked |= set(range(self._time + 1))
+        if not kept <= asked:
+            raise ValueError(f"keep_dims={self._keep_dims} must be part of reduce_dim={self._reduce_dim}.")
+        self._pooled = sorted(asked)
+        # A pooled dimension after a feature stays as size 1, or the statistics would line up with the wrong axis.
+        first_feature = min(set(range(ndim)) - asked | kept - {self._time}, default=ndim)
+        self._dropped = [dim for dim in self._pooled if dim < first_feature or dim == self._time]
+        self._mean = self._squares = torch.zeros((), dtype=torch.float64)
+
+    def _dims(self, name: str, dims: int | Sequence[int], ndim: int) -> set[int]:
+        listed = [dims] if isinstance(dims, int) else dims
+        if not all(-ndim <= dim < ndim for dim in listed):
+            raise ValueError(f"{name}={dims} is out of range: a rollout of {self.key!r} has {ndim} dimensions.")
+        return {dim % ndim for dim in listed}
+
+
+@torch.no_grad()
+def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
+    """Feed each of `all_moments` with `frames` frames of `env`, and at least two steps."""
+    data = env.reset()
+    for _ in range(max(2, math.ceil(frames / env.batch_size.numel()))):
+        stepped, data = env.step_and_maybe_reset(env.rand_action(data))
+        for moments in all_moments:
+            value = stepped.get(moments.key, None)
+            if value is None and (value := stepped.get(("next", moments.key), None)) is None:
+                raise unknown_key("ObservationNorm", moments.key, spec_keys(env.observation_spec, env.full_reward_spec))
+            moments.add(value)

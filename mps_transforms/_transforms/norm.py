@@ -1,0 +1,244 @@
+"""`ObservationNorm`: TorchRL's normaliser, with statistics that follow the data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import NestedKey
+from torch import Tensor, nn
+from torchrl import envs
+from torchrl.data import Bounded, Composite, Stacked, TensorSpec, Unbounded
+
+from .._transfer.devices import CPU
+from .._transfer.tensors import conform, narrow
+from .._transfer.trees import map_spec
+from .calibration import Dims, Moments, check_frames, measure
+from .simulator_side import flatten
+
+
+class ObservationNorm(envs.ObservationNorm):
+    """TorchRL's `ObservationNorm`, with the same arguments and meaning, on any device and anywhere in a stack.
+
+    With `standard_normal=True` it computes `(x - loc) / scale`, and otherwise `x * scale + loc`. The statistics
+    live on the device and in the dtype of the data that they scale. Specs can be read before calibration.
+    """
+
+    def init_stats(
+        self,
+        num_iter: int,
+        reduce_dim: Dims = None,
+        cat_dim: int | None = None,
+        key: NestedKey | None = None,
+        keep_dims: Dims = None,
+    ) -> None:
+        """Set the statistics from random actions. It can be called again, and on an error nothing changes.
+
+        A feature that stays constant keeps a gain of 1. Uncalibrated normalisers earlier in the stack go first.
+
+        Args:
+            num_iter: How many frames to use.
+            reduce_dim: The dimensions of a rollout to pool over. By default, time and the env's batch dimensions.
+            cat_dim: As in TorchRL, one of `reduce_dim`. Running moments need no concatenation.
+            key: The key to measure, if there are several `in_keys`.
+            keep_dims: Pooled dimensions that stay, with size 1.
+        """
+        if self.container is None:
+            raise RuntimeError(
+                "This ObservationNorm is in no env, so it has no data. Give it to mps_ready or a TransformedEnv, "
+                "or call env.init_stats(...) on the env that you use."
+            )
+        stack = flatten(self.container.transform)
+        earlier = normalisers(stack[: stack.index(self)] if self in stack else [])
+        with restored_on_error([*earlier, self]):
+            calibrate([norm for norm in earlier if not norm.initialized], num_iter)
+            calibrate([self], num_iter, reduce_dim, cat_dim, key, keep_dims)
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        loc, scale, standard_normal = self._stats_for(obs)
+        return (obs - loc).div_(scale) if standard_normal else (obs * scale).add_(loc)
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        loc, scale, standard_normal = self._stats_for(state)
+        return state * scale + loc if standard_normal else (state - loc) / scale
+
+    def _stats_for(self, data: Tensor) -> tuple[Tensor, Tensor, bool]:
+        buffers = self._buffers  # Module.__getattr__ would cost as much as the arithmetic.
+        loc, scale = buffers["loc"], buffers["scale"]
+        if isinstance(loc, nn.UninitializedBuffer):
+            raise RuntimeError(
+                f"The ObservationNorm for {self.in_keys} has no statistics. Call its init_stats(1000), "
+                "load a state dict, or pass loc= and scale=."
+            )
+        if not (loc.dtype == scale.dtype == data.dtype and loc.device == scale.device == data.device):
+            loc, scale = (conform(stat, _real_dtype(data.dtype), data.device) for stat in (loc, scale))
+        if loc.shape != scale.shape:
+            loc, scale = torch.broadcast_tensors(loc, scale)
+        return loc, scale, bool(buffers["standard_normal"])
+
+    def transform_observation_spec(self, observation_spec: TensorSpec) -> TensorSpec:
+        if not isinstance(observation_spec, Composite):
+            return self._scaled_spec(observation_spec)
+        for in_key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            if (spec := observation_spec.get(in_key, None)) is not None:
+                self._check_fit(in_key, spec, *((self.loc, self.scale) if self.initialized else ()))
+                if in_key == self.in_keys[0] and self.initialized:
+                    self._place(self.loc, self.scale, spec.dtype, spec.device or CPU)
+                observation_spec[out_key] = map_spec(spec, lambda _, leaf: self._scaled_spec(leaf), None)
+        return observation_spec
+
+    def transform_reward_spec(self, reward_spec: TensorSpec) -> TensorSpec:
+        return self.transform_observation_spec(reward_spec) if isinstance(reward_spec, Composite) else reward_spec
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        return super().transform_input_spec(input_spec) if self.initialized and self.in_keys_inv else input_spec
+
+    def _scaled_spec(self, spec: TensorSpec) -> TensorSpec:
+        layout = {"shape": spec.shape, "device": spec.device, "dtype": _real_dtype(spec.dtype)}
+        if not (self.initialized and isinstance(spec, Bounded)):
+            return Unbounded(**layout)
+        ends = [self._apply_transform(end) for end in spec.space]
+        return Bounded(torch.minimum(*ends), torch.maximum(*ends), **layout)
+
+    def _check_fit(self, key: NestedKey, spec: TensorSpec, *stats: Tensor) -> None:
+        if isinstance(spec, Composite):
+            raise ValueError(f"ObservationNorm needs a tensor, and {key!r} is a group. Name one of {spec.keys(True)}.")
+        for stat in stats:
+            pairs = zip(reversed(stat.shape), reversed(spec.shape), strict=False)
+            if stat.ndim > len(spec.shape) or any(ours != 1 and theirs not in (ours, -1) for ours, theirs in pairs):
+                raise ValueError(
+                    f"Statistics of shape {tuple(stat.shape)} don't fit {key!r}, which has shape {tuple(spec.shape)}. "
+                    "Use statistics that were made for this env, or call init_stats."
+                )
+
+    def _place(self, loc: Tensor, scale: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        self.loc, self.scale = (conform(stat, _real_dtype(dtype), device) for stat in (loc, scale))
+
+    def _refresh_specs(self) -> None:
+        if self.container is not None:
+            self.container.empty_cache()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to(...)`, narrowed if the device needs it. The flag stays on the CPU, where reading it is free."""
+        if self.initialized:
+            to_mps = fn(torch.empty(0, device=self.loc.device)).is_mps
+            self.loc, self.scale = (fn(narrow(stat) if to_mps else stat) for stat in (self.loc, self.scale))
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name in ("standard_normal", "loc", "scale") if self.initialized else ("standard_normal",):
+            destination[prefix + name] = conform(self._buffers[name].detach(), self._buffers[name].dtype, CPU)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        names = ("standard_normal", "loc", "scale")
+        state = {name: state_dict.get(prefix + name) for name in names}
+        absent = [name for name in names if state[name] is None or nn.parameter.is_lazy(state[name])]
+        rest[0].extend(key for key in state_dict if key.startswith(prefix) and key[len(prefix) :] not in names)
+        if absent:
+            if self.initialized or absent != ["loc", "scale"]:
+                missing.extend(prefix + name for name in absent)
+            return
+        flag, loc, scale = (conform(value.detach(), value.dtype, CPU).clone() for value in state.values())
+        spec = self._input_spec()
+        self._check_state(prefix, loc, scale, spec)
+        like = spec if spec is not None else self.loc if self.initialized else loc
+        self._place(loc, scale, like.dtype, like.device or CPU)
+        self.standard_normal = flag
+        self._refresh_specs()
+
+    def _check_state(self, prefix: str, loc: Tensor, scale: Tensor, spec: TensorSpec | None) -> None:
+        for name, stat in (("loc", loc), ("scale", scale)):
+            if self.initialized and stat.shape != self._buffers[name].shape:
+                raise ValueError(
+                    f"'{prefix}{name}' has shape {tuple(stat.shape)}, and the statistics of {self.in_keys} have shape "
+                    f"{tuple(self._buffers[name].shape)}. Load a state dict that was saved from the same env."
+                )
+            if not stat.isfinite().all():
+                raise ValueError(f"'{prefix}{name}' holds NaN or infinity. Load another state dict or call init_stats.")
+        if spec is not None:
+            self._check_fit(self.in_keys[0], spec, loc, scale)
+
+    def _input_spec(self) -> TensorSpec | None:
+        if self.container is None or not self.in_keys:
+            return None
+        spec = self.parent.observation_spec.get(self.in_keys[0], None)
+        return None if isinstance(spec, Stacked) else spec
+
+    def __repr__(self) -> str:
+        state = f"standard_normal={bool(self.standard_normal)}" if self.initialized else "uncalibrated"
+        return f"{type(self).__name__}(keys={self.in_keys}, {state})"
+
+
+def normalisers(transforms: Sequence[envs.Transform]) -> list[ObservationNorm]:
+    """Those of `transforms` that are our normaliser."""
+    return [transform for transform in transforms if isinstance(transform, ObservationNorm)]
+
+
+def calibrate(
+    norms: Sequence[ObservationNorm],
+    num_iter: int,
+    reduce_dim: Dims = None,
+    cat_dim: int | None = None,
+    key: NestedKey | None = None,
+    keep_dims: Dims = None,
+) -> None:
+    """Calibrate `norms`, which are in one env and in its order. Neighbours on different keys share their frames."""
+    frames = check_frames("num_iter", num_iter)
+    pooled = [reduce_dim] if isinstance(reduce_dim, int) else reduce_dim
+    if cat_dim is not None and pooled is not None and cat_dim not in pooled:
+        raise ValueError(f"cat_dim={cat_dim} must be part of reduce_dim={reduce_dim}. It can be left out.")
+    with restored_on_error(norms):
+        for group in _independent_groups(norms):
+            env = group[0].parent
+            all_moments = [
+                Moments(_measured_key(norm, key), len(env.batch_size), reduce_dim, keep_dims) for norm in group
+            ]
+            measure(env, frames, all_moments)
+            for norm, moments in zip(group, all_moments, strict=True):
+                mean, std = moments.mean_and_std()
+                std = std.clamp_min(norm.eps)
+                loc, scale = (mean, std) if norm.standard_normal else (-mean * (1 / std), 1 / std)
+                norm._place(loc, scale, moments.dtype, moments.device)
+                norm._refresh_specs()
+
+
+@contextlib.contextmanager
+def restored_on_error(norms: Sequence[ObservationNorm]) -> Iterator[None]:
+    """Put the statistics of `norms` back if the block fails."""
+    saved = [(norm, norm.loc, norm.scale, norm.standard_normal) for norm in norms]
+    try:
+        yield
+    except BaseException:
+        for norm, *stats in saved:
+            norm.loc, norm.scale, norm.standard_normal = stats
+            norm._refresh_specs()
+        raise
+
+
+def _independent_groups(norms: Sequence[ObservationNorm]) -> list[list[ObservationNorm]]:
+    groups: list[list[ObservationNorm]] = []
+    for norm in norms:
+        stack = flatten(norm.container.transform)
+        adjacent = groups and norm in stack and stack[stack.index(norm) - 1] is groups[-1][-1]
+        if adjacent and not any(set(norm.in_keys) & set(other.out_keys) for other in groups[-1]):
+            groups[-1].append(norm)
+        else:
+            groups.append([norm])
+    return groups
+
+
+def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:
+    if key is None and len(norm.in_keys) != 1:
+        raise ValueError(
+            f"An ObservationNorm with in_keys={norm.in_keys} has one set of statistics and no single key to measure. "
+            "Use one normaliser for each key, pass loc= and scale=, or call its init_stats(..., key=...)."
+        )
+    return norm.in_keys[0] if key is None else key
+
+
+def _real_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()

@@ -1,0 +1,103 @@
+"""Every private name of TorchRL, tensordict and PyTorch that the library reads or writes, each with its reason.
+
+Methods that our subclasses override are not here. `tests/test_upstream.py` pins both kinds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import EnvBase, ParallelEnv, Transform
+from torchrl.envs.batched_envs import BatchedEnvBase
+from torchrl.envs.common import _EnvWrapper
+from torchrl.envs.utils import _make_compatible_policy
+from torchrl.modules.utils.utils import _compute_missing_env_transforms
+
+
+def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: torch.device | None) -> TensorDict:
+    """A tensordict shaped as `like`. The public constructor checks, moves and waits for every leaf."""
+    return TensorDict._new_unsafe(entries, like.batch_size, device, like._maybe_names(), nested=False)
+
+
+def overwrite(data: TensorDictBase, source: TensorDictBase) -> None:
+    """Give `data` the entries and the device of `source`. No public call sets a device without moving the leaves."""
+    data.clear_device_().update(source)
+    if source.device is not None:
+        data._set_device(source.device)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """A count of in-place writes to `tensor`; inference tensors keep none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def holder(transform: Transform) -> Transform | EnvBase | None:
+    """The `Compose` or env that directly holds `transform`. The public `container` skips every `Compose`."""
+    reference = transform.__dict__["_container"]
+    return reference and reference()
+
+
+def set_holder(transform: Transform, new: Transform | EnvBase | None) -> None:
+    """Unlike `set_container`, accept a transform that has a holder, and keep its cached parent."""
+    transform.__dict__["_container"] = None if new is None else weakref.ref(new)
+
+
+def set_stack(env: EnvBase, stack: Transform) -> None:
+    """Unlike the `transform` setter, don't move `stack` to the env's device or change its mode."""
+    env._transform = stack
+    set_holder(stack, env)
+    env.empty_cache()
+
+
+def wraps_a_library(env: EnvBase) -> bool:
+    """Whether `env` adapts another library's simulator. Those adapters share no public base class."""
+    return isinstance(env, _EnvWrapper)
+
+
+def batch_options(env: BatchedEnvBase) -> dict[str, Any]:
+    """The arguments that build `env` again, less its members and its devices. Several are kept under private names."""
+    options = {
+        "create_env_kwargs": env.create_env_kwargs,
+        "shared_memory": env._share_memory,
+        "memmap": env._memmap,
+        "num_sub_threads": env.num_sub_threads,
+    }
+    if isinstance(env, ParallelEnv):
+        options.update(mp_start_method=env._mp_start_method, daemon=env.daemon, consolidate=env.consolidate)
+    return options
+
+
+def as_policy(policy: Any, env: EnvBase) -> Any:
+    """`policy` as a function of a tensordict, wrapped as `env.rollout` wraps a plain module."""
+    return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=True)
+
+
+def add_policy_transforms(env: EnvBase, policy: Any) -> None:
+    """Append what `auto_register_policy_transforms=True` would, early enough to place the policy's inputs."""
+    for transform in _compute_missing_env_transforms(env, policy):
+        env.append_transform(transform)
+
+
+@contextlib.contextmanager
+def ray_on_loopback() -> Iterator[None]:
+    """Within the block, a Ray that starts binds to loopback and has no API server.
+
+    With the dashboard and usage statistics off, that server's only work is to ask cloud metadata addresses which
+    cloud this is, and there is no setting against it. The loopback flag is read when Ray is imported.
+    """
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def ray_actor_id(actor: Any) -> str:
+    """The id by which Ray's errors name an actor."""
+    return actor._actor_id.hex()
