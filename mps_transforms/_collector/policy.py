@@ -1,0 +1,70 @@
+"""What is checked and done once for a policy before it collects."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import NestedKey
+from torch import nn
+from torchrl.envs import EnvBase, set_exploration_type
+from torchrl.envs.utils import ExplorationType
+
+from .. import _upstream
+from .._transfer.trees import path_of, spec_keys, unknown_key
+from .._transforms.casts import SafeDeviceCast, device_of
+
+
+def input_keys(policy: Any, env: EnvBase, check: bool) -> list[NestedKey] | None:
+    """The keys of `env` that `policy` reads, or `None` if it doesn't say."""
+    if not hasattr(policy, "in_keys"):
+        return None
+    known = spec_keys(env.observation_spec, env.full_done_spec, env.full_state_spec, env.full_action_spec)
+    keys = []
+    for key in policy.in_keys:
+        if any(path_of(name)[: len(path_of(key))] == path_of(key) for name in known):
+            keys.append(key)
+        elif check and key not in getattr(policy, "out_keys", ()) and path_of(key)[0] not in ("_", "collector"):
+            error = unknown_key("The policy", key, known)
+            raise ValueError(
+                f"{error} Change its in_keys, or add the transform that makes the key; a recurrent policy needs "
+                "InitTracker() and its make_tensordict_primer()."
+            )
+    return keys
+
+
+def materialize(policy: Any, env: EnvBase) -> None:
+    """Give lazy layers their weights, on their own device. They can't be copied before that."""
+    tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, nn.Module) else []
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
+        sample = SafeDeviceCast(device_of(policy))(env.fake_tensordict().exclude("next"))
+        wrapped = _upstream.as_policy(policy, env)
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), _in_eval_mode(policy):
+            wrapped(sample)
+
+
+@contextlib.contextmanager
+def naming_act_on(is_copy: bool) -> Iterator[None]:
+    """Explain a two-device error from a policy's CPU copy."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        if not is_copy or not any(word in str(error).lower() for word in ("mps", "cuda")):
+            raise
+        raise RuntimeError(
+            "The policy's CPU copy still reaches the device, through a closure, a global, or a compiled or scripted "
+            f"module. Pass act_on='device', or keep those tensors as attributes of a module. The error was: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _in_eval_mode(policy: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in policy.modules()]
+    policy.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

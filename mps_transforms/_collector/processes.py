@@ -1,0 +1,106 @@
+"""TorchRL's multi-process collectors, with workers that never touch the device."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from tensordict import TensorDictBase
+from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
+
+from .delivery import next_batch
+from .parent import Parent
+from .worker import UPDATE_FILE, WorkerCollector
+
+
+class _ProcessCollector(MultiCollector):
+    """Updates go through a file that is replaced whole: a busy worker isn't interrupted, and a dead one holds no lock."""
+
+    def __init__(self, parent: Parent, **kwargs: Any) -> None:
+        self._parent, self._serial = parent, 0
+        self._temporary = tempfile.TemporaryDirectory(prefix="mps-transforms-")
+        self._folder = Path(self._temporary.name)
+        self._publish()
+        # Without this, an exit would wait for the workers for ever.
+        self._at_exit = functools.partial(_shut_down, weakref.ref(self))
+        atexit.register(self._at_exit)
+        # The recipes hold the policy. A factory tells TorchRL that the workers have one, and that it needn't sync it.
+        kwargs.update(collector_class=WorkerCollector, policy_factory=dict, update_at_each_batch=True)
+        super().__init__(parent.recipes(self._folder), **kwargs)
+
+    def _publish(self) -> None:
+        self._serial += 1
+        partial = self._folder / "partial"
+        partial.write_bytes(b"%d\n" % self._serial + cloudpickle.dumps(self._parent.update()))
+        partial.replace(self._folder / UPDATE_FILE)
+
+    def update_policy_weights_(self, policy_or_weights: Any = None, *, weights: Any = None, policy: Any = None) -> None:
+        """Send the current weights, which happens before every batch anyway. Call it after `start()`."""
+        for given in (policy_or_weights, weights, policy):
+            self._parent.load_weights(given)
+        self._publish()
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        try:
+            yield from super().__iter__()
+        except KeyboardInterrupt:
+            self.shutdown(timeout=3, raise_on_error=False)
+            raise
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        try:
+            yield from super().iterator()
+        except (RuntimeError, EOFError, OSError) as error:
+            for report in sorted(self._folder.glob("*.error")):
+                raise RuntimeError(report.read_text()) from error
+            raise
+
+    def next(self) -> TensorDictBase | None:
+        return next_batch(self)
+
+    def start(self) -> None:
+        self._publish()
+        super().start()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The current weights, statistics and counters, on the CPU."""
+        return self._parent.state_dict(self._frames, self._iter + 1) | {"traj_pool": self._traj_pool.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load weights into the policy, statistics into the env, and the counters."""
+        self._parent.load_state_dict(state_dict)
+        self._frames, self._iter = state_dict["frames"], state_dict["iter"]
+        self._publish()
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
+        """End the workers, and close the parent's env unless another collector is using it."""
+        try:
+            super().shutdown(timeout=timeout, raise_on_error=raise_on_error)
+        finally:
+            atexit.unregister(self._at_exit)
+            self._temporary.cleanup()
+            self._parent.env.release(close_env)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.shutdown(close_env=False)
+
+
+class SyncWorkers(_ProcessCollector, MultiSyncCollector):
+    """Every worker adds to every batch, with the weights of that moment."""
+
+
+class AsyncWorkers(_ProcessCollector, MultiAsyncCollector):
+    """Each batch comes from the first worker to finish, so its weights lag."""
+
+
+def _shut_down(reference: weakref.ref[_ProcessCollector]) -> None:
+    if (collector := reference()) is not None:
+        collector.shutdown(raise_on_error=False)

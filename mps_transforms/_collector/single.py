@@ -1,0 +1,88 @@
+"""TorchRL's single-process `Collector`, acting with a policy that is always current."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import Collector
+
+from .._transfer.devices import CPU
+from .._transforms.simulator_side import home_of
+from .acting_env import ActingEnv
+from .delivery import next_batch, portable, refuse_background
+from .mirror import Mirror
+from .policy import naming_act_on
+
+
+class LocalCollector(Collector):
+    """Collects from `env` with `mirror`'s actor or, without a mirror, with `policy` itself."""
+
+    def __init__(self, env: ActingEnv, policy: Any, mirror: Mirror | None = None, **kwargs: Any) -> None:
+        self._acting_env, self._mirror = env, mirror or Mirror(None)
+        self._user_policy = policy
+        with self._acting():
+            super().__init__(env, mirror.actor if mirror else policy, **kwargs)
+
+    @contextlib.contextmanager
+    def _acting(self) -> Iterator[None]:
+        with self._acting_env.borrowing(), naming_act_on(self._mirror.is_copy):
+            yield
+        self._mirror.push()
+
+    def rollout(self) -> TensorDictBase:
+        if (hook := self.pre_collect_hook) is not None:
+            hook()  # First, because it may change the policy.
+        self._mirror.pull()
+        self.pre_collect_hook = None
+        try:
+            with self._acting():
+                return super().rollout()
+        finally:
+            self.pre_collect_hook = hook
+
+    def next(self) -> TensorDictBase | None:
+        return next_batch(self)
+
+    def reset(self, index: Any = None, **kwargs: Any) -> None:
+        with self._acting_env.borrowing():
+            super().reset(index, **kwargs)
+
+    def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
+        """Not needed, since every batch starts with current weights. Weights given here go into the policy."""
+        if any(value is not None and value is not self._user_policy for value in (*args, *kwargs.values())):
+            self._mirror.pull()
+            super().update_policy_weights_(*args, **kwargs)
+            self._mirror.push()
+        else:
+            self.increment_version()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The current weights, statistics and counters, on the CPU."""
+        self._mirror.pull()
+        return portable(super().state_dict() | {"env_state_dict": self._acting_env.owner.state_dict()})
+
+    def load_state_dict(self, state_dict: dict[str, Any], **kwargs: Any) -> None:
+        """Load weights into the policy, statistics into the env, and the counters."""
+        self._mirror.pull()
+        if not isinstance(self._user_policy, nn.Module):
+            kwargs.setdefault("strict", False)
+        super().load_state_dict(state_dict, **kwargs)
+        self._mirror.push()
+
+    def start(self) -> None:
+        env = self._acting_env
+        refuse_background(self._mirror.is_copy or env._cast.device != CPU or home_of(env.base_env) != CPU)
+        super().start()
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
+        """Stop collecting, and close the env unless another collector is using it."""
+        super().shutdown(timeout, close_env=False, raise_on_error=raise_on_error)
+        self._acting_env.release(close_env)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.shutdown(close_env=False)  # The env outlives a collector that is merely replaced.

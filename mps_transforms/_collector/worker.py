@@ -1,0 +1,148 @@
+"""The worker's side: it builds its env and its actor on the CPU, and takes updates from the parent."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase, Transform
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from .._builder.adoption import duplicate
+from .._builder.mps_ready import mps_ready
+from .._builder.ready_env import ReadyEnv
+from .._builder.simulator import OnHost, batch_recipe, in_worker, make_env, unwrap
+from .._transfer.devices import CPU
+from .acting_env import split_at_cast
+
+UPDATE_FILE = "update.pt"
+
+
+def weights_of(policy: Any) -> dict[str, Tensor]:
+    """The parameters and buffers of `policy`, which is what workers follow."""
+    if not isinstance(policy, nn.Module):
+        return {}
+    return {name: tensor.detach() for name, tensor in (*policy.named_parameters(), *policy.named_buffers())}
+
+
+def statistics_of(transforms: list[Transform]) -> list[dict[str, Any]]:
+    """The state of each transform that has any. What a transform only remembers of the last steps isn't state."""
+    return [transform.state_dict() for transform in _stateful(transforms)]
+
+
+def _stateful(transforms: list[Transform]) -> list[Transform]:
+    return [t for t in transforms if any("cat_buffers" not in name for name in t.state_dict())]
+
+
+@dataclass
+class Recipe:
+    """All that a worker needs, already pickled, so that it holds nothing of the device and also suits `fork`."""
+
+    env: bytes
+    policy: bytes
+    statistics: list[dict[str, Any]]
+    seed: int
+    folder: Path | None = None
+
+    def __call__(self) -> Recipe:
+        return self  # TorchRL passes on any callable as a worker's env function.
+
+
+def pickled_env(env: EnvBase, function: Callable[[], Any] | None) -> bytes:
+    """A pickled function that builds `env` again: the user's own if there is one."""
+    if function is not None:
+        return dumps(OnHost(function), "env function")
+    simulator, _ = unwrap(env)
+    try:
+        source = batch_recipe(simulator) if isinstance(simulator, BatchedEnvBase) else simulator
+        make_simulator = dumps(source, "simulator")
+    except ValueError:
+        if not isinstance(env, ReadyEnv) or env._source is None:
+            raise
+        make_simulator = dumps(env._source, "env function")
+    transforms = [duplicate(transform) for transform in split_at_cast(env)[0]]
+
+    def build() -> EnvBase:
+        return mps_ready(unwrap(make_env(cloudpickle.loads(make_simulator)))[0], *transforms, device=CPU)
+
+    return dumps(OnHost(build), "env's stack")
+
+
+def dumps(value: Any, what: str) -> bytes:
+    """`value` pickled for a worker."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ValueError(
+            f"The {what} can't be sent to a worker ({error}). Keep open files, locks and connections out of it; "
+            "for an env, give make_collector a function that builds it."
+        ) from error
+
+
+class WorkerCollector(Collector):
+    """The stock collector that runs in a worker, given a `Recipe` in place of an env function."""
+
+    def __init__(self, make_recipe: Callable[[], Recipe], **kwargs: Any) -> None:
+        self._recipe = recipe = make_recipe()
+        self._update_seen: bytes | None = None
+        self._revision: int | None = None
+        token = in_worker.set(True)
+        try:
+            env = mps_ready(cloudpickle.loads(recipe.env)(), device=CPU, keys=[])
+        finally:
+            in_worker.reset(token)
+        self._followed = _stateful(split_at_cast(env)[0])
+        self._actor = cloudpickle.loads(recipe.policy)
+        self.follow({"weights": {}, "statistics": recipe.statistics, "revision": 0})
+        env.set_seed(recipe.seed)
+        _seed_generators(recipe.seed)
+        kwargs.update(policy=self._actor, policy_factory=None, no_cuda_sync=True)
+        super().__init__(env, **kwargs)
+
+    def follow(self, update: dict[str, Any]) -> None:
+        """Take the parent's weights, and its statistics if they have changed."""
+        own = weights_of(self._actor)
+        for name, value in update["weights"].items():
+            own[name].copy_(value)
+        if update["revision"] != self._revision:
+            self._revision = update["revision"]
+            for transform, state in zip(self._followed, update["statistics"], strict=True):
+                transform.load_state_dict(state)
+
+    def rollout(self) -> TensorDictBase:
+        folder = self._recipe.folder
+        try:
+            if folder is not None:
+                self._read_update(folder / UPDATE_FILE)
+            return super().rollout()
+        except Exception as error:
+            report = f"Collector worker {self.worker_idx} failed:\n\n{traceback.format_exc()}"
+            if folder is None:  # Ray carries an exception to the parent. A process carries only an exit code.
+                raise RuntimeError(report) from error
+            (folder / f"{self.worker_idx}.error").write_text(report)
+            raise
+
+    def _read_update(self, path: Path) -> None:
+        with path.open("rb") as file:
+            serial = file.readline()
+            if serial != self._update_seen:
+                self._update_seen = serial
+                self.follow(cloudpickle.load(file))
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        _seed_generators(seed)
+        return super().set_seed(seed, static_seed)
+
+
+def _seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)  # Not torch.manual_seed, which starts up the device to seed it too.
+    np.random.seed(seed % 2**32)
