@@ -1,0 +1,169 @@
+"""Faults in a policy: its tensors, its inputs and its operators."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from .. import _upstream
+from .._builder.simulator import unwrap
+from .._collector.policy import input_keys
+from .._transfer.devices import CPU
+from .._transfer.tensors import NARROW
+from .._transfer.trees import key_of, path_of, spec_keys, spec_leaves, tensor_leaves
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+from .hooks import Observer
+from .internals import operators_without_mps_kernel
+from .report import SEE_TRACEBACK, Finding, listed
+from .state import tensors_and_specs, walk
+
+_NAMED = 4
+
+
+class _Trial(Observer):
+    """One forward and one backward pass, and what they touched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: dict[str, None] = {}
+        self.widening: list[str] = []
+        self.read: dict[int, Tensor] = {}
+        self.error: Exception | None = None
+
+    def on_operator(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.operators[name] = None
+        self.read.update((id(arg), arg) for arg in args if isinstance(arg, Tensor))
+        if isinstance(result, Tensor) and result.dtype in NARROW and result.ndim:
+            self.widening.append(name)
+
+    def run(self, policy: Any, env: EnvBase, data: TensorDictBase, weights: list[Tensor]) -> None:
+        try:
+            policy = _upstream.as_policy(policy, env)
+            with torch.enable_grad(), self:
+                outputs = [leaf.sum() for leaf in tensor_leaves(policy(data)).values() if leaf.requires_grad]
+                # The learner needs the backward kernels too. Nothing else about this stand-in loss is a fault.
+                try:
+                    torch.autograd.grad(outputs, [w for w in weights if w.requires_grad], allow_unused=True)
+                except NotImplementedError:
+                    raise
+                except (RuntimeError, ValueError):
+                    pass
+        except Exception as error:
+            self.error = error
+
+
+def check_policy(
+    policy: Any, env: EnvBase | None, data: TensorDictBase | None, device: torch.device | None, for_mps: bool
+) -> Iterator[Finding]:
+    """Try `policy` on `data`. With no `device`, it belongs on the accelerator that it or the env uses, if any."""
+    held = tensors_and_specs(policy, "policy")
+    modules = {name: node for name, node in walk(policy, "policy") if isinstance(node, nn.Module)}
+    owners = {
+        id(t): name for name, module in reversed(modules.items()) for t in (*module.parameters(), *module.buffers())
+    }
+    weights = [tensor for tensor in held.values() if id(tensor) in owners]
+    home = next((weight.device for weight in weights if not weight.is_cpu), CPU)
+    leaves = {} if data is None else tensor_leaves(data)
+    device = device or next((leaf.device for leaf in leaves.values() if home == CPU and not leaf.is_cpu), home)
+
+    trial = _Trial()
+    findings: list[Finding] = []
+    if env is not None and data is not None:
+        findings += _check_inputs(policy, env, data, device if weights else None)
+        if not any(finding.kind == "missing-input" for finding in findings):
+            trial.run(policy, env, SafeDeviceCast(home if weights else device)(data), weights)
+    refused = re.findall(r"aten::(\w+)", str(trial.error))[:1] if isinstance(trial.error, NotImplementedError) else []
+    error = None if refused else trial.error
+
+    # A scalar works beside tensors of any dtype and device, but `to` moves one that is a parameter or a buffer.
+    wide = {name: item for name, item in held.items() if _is_wide(item) and (id(item) in owners or _has_size(item))}
+    stray = {
+        name: item
+        for name, item in held.items()
+        if _has_size(item) and item.device is not None and item.device.type != device.type
+        if id(item) in owners or id(item) in trial.read or (error is not None and device.type in str(error).lower())
+    }
+    if wide:
+        cause = "The policy holds float64, which MPS lacks."
+        findings.append(Finding("float64", _names(wide), cause, _conversion(wide, owners, "torch.float32"), error))
+    elif trial.widening or (error is not None and "float64" in str(error)):
+        cause = "The policy makes a float64 tensor as it runs, which MPS lacks. NumPy arrays are float64 by default."
+        repair = "x = x.float()  # In place of .double() or dtype=torch.float64, and before any move to the device."
+        findings.append(Finding("float64", "policy", cause, repair, error))
+    if stray:
+        cause = f"This is not on {device.type}. policy.to(...) moves parameters and buffers, and no other tensor."
+        findings.append(Finding("device", _names(stray), cause, _conversion(stray, owners, repr(device.type)), error))
+    if error is not None and not any(finding.error for finding in findings):
+        findings.append(Finding("policy-error", "policy", "The policy fails on the env's data.", SEE_TRACEBACK, error))
+    yield from findings
+
+    if for_mps and home.type != "mps" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
+        with contextlib.suppress(OSError, ImportError):  # A PyTorch that is packaged without its table.
+            refused += [name for name in trial.operators if name in operators_without_mps_kernel()]
+    for name in refused:
+        cause = f"The policy runs this operator, and PyTorch {torch.__version__} has no MPS kernel for it."
+        repair = "y = operator(x.cpu()).to(x.device)  # Or start Python with PYTORCH_ENABLE_MPS_FALLBACK=1."
+        yield Finding("no-kernel", f"aten::{name}", cause, repair, None if error else trial.error)
+
+
+def _check_inputs(policy: Any, env: EnvBase, data: TensorDictBase, device: torch.device | None) -> Iterator[Finding]:
+    declared = input_keys(policy, env, check=False)
+    excused = [*(declared or ()), *data.keys(True), *getattr(policy, "out_keys", ())]
+    wanted = getattr(policy, "in_keys", ())
+    if missing := [key for key in wanted if key not in excused and path_of(key)[0] not in ("_", "collector")]:
+        known = spec_keys(env.observation_spec)
+        cause = f"The policy reads this, and the env's observations are {listed(known)}."
+        yield Finding("missing-input", listed(missing), cause, _supply(policy, missing, known))
+    inputs = [path_of(key) for key in (env.observation_spec.keys() if declared is None else declared)]
+    places = {
+        key_of(path): leaf.device.type
+        for path, leaf in tensor_leaves(data).items()
+        if any(path_of(key_of(path))[: len(prefix)] == prefix for prefix in inputs)
+    }
+    # A policy that doesn't say what it reads may need only the keys that a keyed cast moves.
+    if device is None or (declared is None and device.type in places.values()):
+        return
+    if away := [key for key, place in places.items() if place != device.type]:
+        keyed = any(isinstance(transform, KeyedDeviceCast) for transform in unwrap(env)[1])
+        keys = f", keys={declared or away}" if keyed else ""
+        cause = f"The policy reads this on {device.type}, and the env delivers it on {places[away[0]]}."
+        yield Finding("device", listed(away), cause, f"env = mps_ready(env, device={device.type!r}{keys})")
+
+
+def _supply(policy: Any, missing: list[NestedKey], known: list[NestedKey]) -> str:
+    """Code that makes the env deliver `missing`."""
+    if any(hasattr(node, "make_tensordict_primer") for _, node in walk(policy, "") if isinstance(node, nn.Module)):
+        primed = any(key != "is_init" for key in missing)
+        added = ["InitTracker()"] * ("is_init" in missing) + ["get_primers_from_module(policy)"] * primed
+        return f"env = mps_ready(env, {', '.join(added)})"
+    by_name = {str(key): key for key in known}
+    nearest = [by_name[name] for key in missing for name in difflib.get_close_matches(str(key), by_name, 1, 0)]
+    rename = f"RenameTransform({nearest}, {missing}, create_copy=True)"
+    return f"# Change the policy's in_keys, or supply what it asks for:\nenv = mps_ready(env, {rename})"
+
+
+def _is_wide(item: Tensor | TensorSpec) -> bool:
+    return item.dtype in NARROW if isinstance(item, Tensor) else any(s.dtype in NARROW for _, s in spec_leaves(item))
+
+
+def _has_size(item: Tensor | TensorSpec) -> bool:
+    return not isinstance(item, Tensor) or nn.parameter.is_lazy(item) or item.ndim > 0
+
+
+def _names(items: dict[str, Any]) -> str:
+    return ", ".join(list(items)[:_NAMED]) + (f" and {len(items) - _NAMED} more" if len(items) > _NAMED else "")
+
+
+def _conversion(items: dict[str, Any], owners: dict[int, str], to: str) -> str:
+    lines = (f"{owners[id(v)]}.to({to})" if id(v) in owners else f"{k} = {k}.to({to})" for k, v in items.items())
+    return "\n".join(dict.fromkeys(lines))

@@ -1,0 +1,137 @@
+"""Finding the state that an object holds, and putting it back after a trial run."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import random
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from .. import _upstream
+from .._collector.object_graph import entries, fill, is_frozen
+from .internals import MODULE_TABLES
+
+
+def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each object that `root` leads to, once, with the shortest expression for it."""
+    pending, seen = deque([(name, root)]), {id(root): root}
+    while pending:
+        name, node = pending.popleft()
+        yield name, node
+        for child in _children(name, node):
+            if id(child[1]) not in seen:
+                seen[id(child[1])] = child[1]
+                pending.append(child)
+
+
+def tensors_and_specs(root: Any, name: str) -> dict[str, Tensor | TensorSpec]:
+    """What has a dtype and a device among the things that `root` holds. A spec stands for its bounds."""
+    found = {name: node for name, node in walk(root, name) if isinstance(node, Tensor | TensorSpec)}
+    specs = tuple(f"{name}." for name, node in found.items() if isinstance(node, TensorSpec))
+    return {name: node for name, node in found.items() if not name.startswith(specs)}
+
+
+@contextlib.contextmanager
+def preserved(*roots: Any) -> Iterator[None]:
+    """After the block, everything that `roots` lead to is as it was, in the same objects."""
+    with contextlib.ExitStack() as undo:
+        for _, node in walk(roots, ""):
+            if isinstance(node, nn.UninitializedParameter | nn.UninitializedBuffer):  # Its first use changes its class.
+                undo.callback(setattr, node, "__class__", type(node))
+                undo.callback(setattr, node, "data", node.data)
+            elif isinstance(node, Tensor):
+                undo.callback(_restore_values, node.data, node.detach().clone())
+            elif isinstance(node, np.ndarray) and node.flags.writeable:
+                undo.callback(np.copyto, node, node.copy())
+            elif isinstance(node, np.random.Generator):
+                undo.callback(setattr, node.bit_generator, "state", node.bit_generator.state)
+            elif isinstance(node, torch.Generator):
+                undo.callback(node.set_state, node.get_state())
+            elif not is_frozen(node):
+                undo.callback(_restore_entries, node, type(node), entries(node))
+        yield
+
+
+@contextlib.contextmanager
+def preserved_env(env: EnvBase) -> Iterator[None]:
+    """After the block, the transforms of `env` and of its members are as they were. Its episode is not."""
+    with contextlib.ExitStack() as undo:
+        while isinstance(env, TransformedEnv):
+            undo.callback(env.empty_cache)
+            undo.enter_context(preserved(env.transform))
+            env = env.base_env
+        if isinstance(env, BatchedEnvBase):
+            if env.is_closed:
+                undo.callback(close, env)
+            undo.callback(_restore_members, env, copy.deepcopy(env.state_dict()))
+        elif _upstream.wraps_a_library(env):
+            for name in ("np_random", "obs_rms", "return_rms"):  # Gymnasium's seed, and its own normalisers.
+                with contextlib.suppress(AttributeError):
+                    undo.enter_context(preserved(env.get_wrapper_attr(name)))
+        yield
+
+
+@contextlib.contextmanager
+def preserved_random_state() -> Iterator[None]:
+    """After the block, the global generators of Python, NumPy and PyTorch are as they were."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        yield
+
+
+def close(env: EnvBase) -> None:
+    """Close `env`, also one that is broken: its first error is the one to report."""
+    with contextlib.suppress(Exception):
+        env.close(raise_if_closed=False)
+
+
+def _children(name: str, node: Any) -> Iterator[tuple[str, Any]]:
+    if inspect.isfunction(node):  # A policy that is a function keeps its networks in a closure or in globals.
+        with contextlib.suppress(ValueError):
+            variables = inspect.getclosurevars(node)
+            for key, value in {**variables.globals, **variables.nonlocals}.items():
+                if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
+                    yield key, value
+    for key, value in entries(node).items():
+        if isinstance(node, nn.Module) and key in MODULE_TABLES and isinstance(value, dict):
+            yield from ((f"{name}[{k}]" if k.isdigit() else f"{name}.{k}", v) for k, v in value.items())
+        yield f"{name}[{key!r}]" if isinstance(node, dict | list | tuple | deque) else f"{name}.{key}", value
+
+
+def _restore_members(env: BatchedEnvBase, saved: dict[str, Any]) -> None:
+    with contextlib.suppress(RuntimeError, OSError, EOFError):  # A worker whose env failed has ended.
+        try:
+            torch.testing.assert_close(env.state_dict(), saved, rtol=0, atol=0)
+        except (AssertionError, TypeError):  # Only then, since loading ends a VecNormV2's sharing between members.
+            env.load_state_dict(saved)
+
+
+def _restore_values(data: Tensor, saved: Tensor) -> None:
+    # Through `.data`, so that a graph which is waiting for its backward pass stays valid.
+    with contextlib.suppress(RuntimeError), torch.inference_mode(data.is_inference()):  # Sparse or expanded.
+        if not data.equal(saved):
+            data.copy_(saved)
+
+
+def _restore_entries(node: Any, cls: type, saved: dict[Any, Any]) -> None:
+    if type(node) is not cls:
+        node.__class__ = cls
+    now = entries(node)
+    if now.keys() != saved.keys() or any(now[key] is not value for key, value in saved.items()):
+        fill(node, saved)
