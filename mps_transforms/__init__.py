@@ -3,7 +3,9 @@
 from ._builder.mps_ready import mps_ready
 from ._builder.ready_env import ReadyEnv
 from ._collector.make_collector import make_collector
+from ._diagnosis.diagnose import diagnose
+from ._diagnosis.watch import watch_transfers
 from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from ._transforms.norm import ObservationNorm
 
-__all__ = ["KeyedDeviceCast", "ObservationNorm", "ReadyEnv", "SafeDeviceCast", "make_collector", "mps_ready"]
+__all__ = ["KeyedDeviceCast", "ObservationNorm", "ReadyEnv", "SafeDeviceCast", "diagnose", "make_collector", "mps_ready", "watch_transfers"]

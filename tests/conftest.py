@@ -39,3 +39,12 @@ def device_rules():
         gc.collect(1)
         torch.mps.synchronize()
     assert {name: spent[name] for name in ("races", "orphans", "off_thread") if spent[name]} == {}
+
+
+@pytest.fixture
+def start_method(request):
+    """Fork, as the PPO tutorial does, unless the test names another way. No worker may outlive the test."""
+    multiprocessing.set_start_method(getattr(request, "param", "fork"), force=True)
+    yield
+    multiprocessing.set_start_method("spawn", force=True)
+    assert not multiprocessing.active_children()

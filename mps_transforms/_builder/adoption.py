@@ -15,7 +15,7 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW
 from .._transforms.norm import ObservationNorm
-from .._transforms.simulator_side import flatten
+from .._transforms.simulator_side import env_of, flatten
 
 
 def as_transforms(items: Iterable[Any]) -> list[Transform]:
@@ -46,7 +46,7 @@ def duplicate(transform: Transform) -> Transform:
 def release(transform: Transform, undo: contextlib.ExitStack) -> None:
     """Leave a copy in the env that holds `transform`, so that the object which the user holds can move on."""
     holder = _upstream.holder(transform)
-    if transform.container is not None:
+    if env_of(transform) is not None:
         copy = duplicate(transform)
         _replace(holder, transform, copy)
         undo.callback(_replace, holder, copy, transform)

@@ -23,7 +23,10 @@ def with_normalisers(
     simulator: EnvBase, transforms: list[Transform], keys: Sequence[NestedKey] | None, device: torch.device
 ) -> list[Transform]:
     """`transforms` with a normaliser for each of `keys`, or for each vector observation, that has none."""
-    stages, state_keys = _stages(simulator, transforms, device)
+    copies = [duplicate(transform) for transform in transforms]
+    draft = ReadyEnv(simulator)  # Many transforms know their keys and specs only in an env.
+    draft._install(copies, SafeDeviceCast(device), calibrated=False)
+    stages, state_keys = _stages(draft, copies), spec_keys(draft.full_state_spec)
     final = spec_keys(stages[-1])
     # These finish what the simulator emits: a vector env's last observation of an episode is in its info until then.
     front = max((i + 1 for i, t in enumerate(transforms) if isinstance(t, envs.VecGymEnvTransform)), default=0)
@@ -33,7 +36,7 @@ def with_normalisers(
         seen = [index for index, stage in enumerate(stages) if key in spec_keys(stage)]
         if not seen:
             raise unknown_key("normalize", key, final)
-        index = _origin(key, transforms, stages, max(front, seen[0]), seen[-1])
+        index = _origin(key, copies, stages, max(front, seen[0]), seen[-1])
         if keys is None and (key in state_keys or not any(_is_vector(stages[i], key) for i in (index, -1))):
             continue
         if key in state_keys:
@@ -51,18 +54,12 @@ def with_normalisers(
     return [t for index in range(len(stages)) for t in (*added.get(index, ()), *transforms[index : index + 1])]
 
 
-def _stages(
-    simulator: EnvBase, transforms: list[Transform], device: torch.device
-) -> tuple[list[Composite], list[NestedKey]]:
-    """The observation spec before each transform and after the last, and the keys of the env's state."""
-    copies = {id(transform): duplicate(transform) for transform in transforms}
-    env = ReadyEnv(simulator)
-    env._install(list(copies.values()), SafeDeviceCast(device), calibrated=False)
+def _stages(env: ReadyEnv, transforms: list[Transform]) -> list[Composite]:
+    """The observation spec before each transform and after the last. A cast that gave way changes nothing."""
     stages = [env.observation_spec]
     for transform in reversed(transforms):
-        copy = copies[id(transform)]
-        stages.insert(0, copy.parent.observation_spec if copy.container is env else stages[0])
-    return stages, spec_keys(env.full_state_spec)
+        stages.insert(0, transform.parent.observation_spec if transform.container is env else stages[0])
+    return stages
 
 
 def _origin(key: NestedKey, transforms: list[Transform], stages: list[Composite], first: int, last: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, Transform
 
-from .._transfer.devices import CPU
+from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 
@@ -19,7 +19,7 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.devic
     goes after the cast, with all that follow it.
     """
     kept = [transform for transform in transforms if not _gives_way(transform)]
-    split = next((i for i, t in enumerate(kept) if any(not p.is_cpu for p in t.parameters())), len(kept))
+    split = next((i for i, t in enumerate(kept) if any(is_on_device(p) for p in t.parameters())), len(kept))
     before, after = kept[:split], kept[split:]
     if after and isinstance(cast, KeyedDeviceCast):
         raise ValueError(

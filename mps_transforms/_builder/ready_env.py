@@ -17,7 +17,7 @@ from .._transfer.trees import key_of, spec_keys, tensor_leaves, unknown_key
 from .._transforms.calibration import Dims
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast, is_partial
 from .._transforms.norm import calibrate, normalisers, restored_on_error
-from .._transforms.simulator_side import flatten, home_of
+from .._transforms.simulator_side import env_of, flatten, home_of
 from .adoption import as_transforms, duplicate, place, release
 from .ordering import arrange
 from .simulator import in_worker, unwrap
@@ -134,7 +134,7 @@ class ReadyEnv(TransformedEnv):
         previous = flatten(self.transform)
         with contextlib.ExitStack() as undo:
             for transform in arranged:
-                if transform.container is not self:
+                if env_of(transform) is not self:
                     release(transform, undo)
                     transform.eval()
                 place(transform, device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform, TransformedEnv, set_gym_backend
+from torchrl.envs import EnvBase, EnvCreator, GymEnv, GymWrapper, Transform, TransformedEnv, set_gym_backend
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -77,7 +76,10 @@ def settle(simulator: EnvBase) -> EnvBase:
 
 def batch_recipe(env: BatchedEnvBase) -> Callable[[], EnvBase]:
     """A function that builds `env` again, with its members on the CPU."""
-    hosted = {id(make): OnHost(make) for make in env.create_env_fn}
+    hosted = {id(make): make for make in env.create_env_fn}
+    for key, make in hosted.items() if _members_on_device(env) else ():
+        is_creator = isinstance(make, EnvCreator)
+        hosted[key] = EnvCreator(OnHost(make.create_env_fn), make.create_env_kwargs) if is_creator else OnHost(make)
     cls, members, options = type(env), [hosted[id(make)] for make in env.create_env_fn], _upstream.batch_options(env)
     return lambda: cls(len(members), members, **options)
 
@@ -86,7 +88,7 @@ class OnHost:
     """An env function whose env is built on the CPU, whichever device the function names."""
 
     def __init__(self, make: Callable[..., Any]) -> None:
-        self.make = make if isinstance(make, CloudpickleWrapper) else CloudpickleWrapper(make)
+        self.make = make if isinstance(make, CloudpickleWrapper | EnvCreator) else CloudpickleWrapper(make)
 
     def __call__(self, **kwargs: Any) -> EnvBase:
         with _DevicesMeanCPU():
@@ -135,10 +137,21 @@ def _from_id(name: str) -> EnvBase:
 
 
 def _from_gymnasium(env: Any, gymnasium: Any) -> EnvBase:
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        modes = gymnasium.vector.AutoresetMode
-        with contextlib.suppress(AttributeError):
-            # TorchRL resets members itself, and refuses Gymnasium's default, which spends a step on each reset.
-            if env.unwrapped.autoreset_mode == modes.NEXT_STEP:
-                env.unwrapped.autoreset_mode = modes.DISABLED
+    vector = gymnasium.vector
+    if not isinstance(env, vector.VectorEnv):
+        return GymWrapper(env)
+    if not hasattr(env.unwrapped, "autoreset_mode"):
+        # A hand-vectorised simulator, such as make_vec's default for CartPole, can't reset single members.
+        if env is not env.unwrapped or env.spec is None:
+            raise ValueError(
+                f"{type(env.unwrapped).__name__} has no autoreset_mode, so its members can't be reset one by one. "
+                "Build it with gymnasium.make_vec(..., vectorization_mode='sync')."
+            )
+        options = env.spec.kwargs | {"vectorization_mode": "sync", "num_envs": env.num_envs}
+        env = gymnasium.make_vec(env.spec.id, **options)
+    # TorchRL resets members itself, and refuses Gymnasium's default, which spends a step on each reset.
+    mode = env.unwrapped.autoreset_mode
+    env.autoreset_mode = env.unwrapped.autoreset_mode = (
+        vector.AutoresetMode.DISABLED if mode == vector.AutoresetMode.NEXT_STEP else mode
+    )
     return GymWrapper(env)

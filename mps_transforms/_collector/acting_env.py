@@ -15,7 +15,7 @@ from .._builder.adoption import as_transforms, place
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import is_misplaced, unwrap
-from .._transfer.devices import CPU, DeviceLike
+from .._transfer.devices import CPU, DeviceLike, is_on_device
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.simulator_side import home_of
 
@@ -31,7 +31,7 @@ def usable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
         elsewhere = any(isinstance(t, DeviceCast | envs.DeviceCastTransform) for t in transforms)
         uncalibrated = any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in transforms)
         in_order = not (elsewhere or uncalibrated or is_misplaced(simulator)) and home_of(env) == CPU
-        if in_order and all(parameter.is_cpu for parameter in env.transform.parameters()):
+        if in_order and not any(map(is_on_device, env.transform.parameters())):
             return env
     return env if isinstance(env, ReadyEnv) else mps_ready(env, device=device)
 

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .._transfer.devices import CPU
+from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import move
 from .._transfer.trees import tensor_leaves, with_leaves
 from .._transforms.casts import SafeDeviceCast
@@ -57,5 +57,5 @@ def refuse_background(uses_device: bool) -> None:
 
 
 def _to_host(tensors: list[Tensor]) -> list[Tensor]:
-    moved = iter(move([tensor for tensor in tensors if not tensor.is_cpu], CPU))
-    return [tensor if tensor.is_cpu else next(moved) for tensor in tensors]  # Statistics stay in float64.
+    moved = iter(move([tensor for tensor in tensors if is_on_device(tensor)], CPU))
+    return [next(moved) if is_on_device(tensor) else tensor for tensor in tensors]  # Statistics stay in float64.

@@ -67,9 +67,10 @@ def make_collector(
         )
     learner = devices.get("device") or (owner._cast.device if isinstance(owner, ReadyEnv) else resolve_device(None))
     stays_on_cpu = kwargs.get("replay_buffer") is not None
-    kwargs["postproc"] = Delivery(
-        CPU if stays_on_cpu else devices.get("storing_device", learner), kwargs.get("postproc")
-    )
+    if not stays_on_cpu:
+        kwargs["postproc"] = Delivery(devices.get("storing_device", learner), kwargs.get("postproc"))
+    elif acts_on != CPU:
+        kwargs.update(postproc=Delivery(CPU, kwargs.get("postproc")), extend_buffer=True)
 
     if kwargs.setdefault("auto_register_policy_transforms", False):
         _upstream.add_policy_transforms(owner, policy)

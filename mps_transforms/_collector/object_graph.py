@@ -17,6 +17,8 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
+from .._transfer.devices import is_on_device
+
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype}
 _OPAQUE = (
     *(Tensor, type, Enum, types.ModuleType, types.FunctionType, logging.Logger),
@@ -88,7 +90,7 @@ def device_bound(root: Any) -> dict[int, Any]:
     found, modules = [], []
     while pending:
         node = pending.pop()
-        if isinstance(node, Tensor) and not node.is_cpu:
+        if isinstance(node, Tensor) and is_on_device(node):
             found.append(id(node))
         for name, value in entries(node).items():
             if isinstance(value, str | torch.device) and names_a_device(name, value):

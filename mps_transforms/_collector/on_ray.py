@@ -44,7 +44,7 @@ class RayWorkers(RayCollector):
         recipes = parent.recipes()
         for_workers = {name: kwargs.pop(name) for name in _FOR_WORKERS if name in kwargs}
         if kwargs.get("replay_buffer") is not None:
-            for_workers["postproc"] = kwargs.pop("postproc")
+            for_workers["postproc"] = kwargs.pop("postproc", None)
         kwargs["collector_kwargs"] = for_workers | kwargs.get("collector_kwargs", {})
         kwargs.setdefault("remote_configs", {"num_cpus": 1})
         kwargs.update(collector_class=WorkerCollector, update_after_each_batch=True, weight_sync_schemes={})

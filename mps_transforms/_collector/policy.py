@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,12 +47,14 @@ def materialize(policy: Any, env: EnvBase) -> None:
 
 
 @contextlib.contextmanager
-def naming_act_on(is_copy: bool) -> Iterator[None]:
+def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
     """Explain a two-device error from a policy's CPU copy."""
     try:
         yield
     except (RuntimeError, TypeError) as error:
-        if not is_copy or not any(word in str(error).lower() for word in ("mps", "cuda")):
+        if not acts_on_cpu or not re.search(
+            r"(mps|cuda)(:\d|\b.*cpu|.?(device|float))|cpu.*\b(mps|cuda)", str(error), re.I
+        ):
             raise
         raise RuntimeError(
             "The policy's CPU copy still reaches the device, through a closure, a global, or a compiled or scripted "

@@ -29,7 +29,7 @@ class LocalCollector(Collector):
 
     @contextlib.contextmanager
     def _acting(self) -> Iterator[None]:
-        with self._acting_env.borrowing(), naming_act_on(self._mirror.is_copy):
+        with self._acting_env.borrowing(), naming_act_on(self._mirror.policy is not None):
             yield
         self._mirror.push()
 

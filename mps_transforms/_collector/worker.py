@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from .._builder.adoption import duplicate
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import OnHost, batch_recipe, in_worker, make_env, unwrap
-from .._transfer.devices import CPU
+from .._transfer.devices import CPU, is_on_device
 from .acting_env import split_at_cast
 
 UPDATE_FILE = "update.pt"
@@ -80,12 +82,20 @@ def pickled_env(env: EnvBase, function: Callable[[], Any] | None) -> bytes:
 def dumps(value: Any, what: str) -> bytes:
     """`value` pickled for a worker."""
     try:
-        return cloudpickle.dumps(value)
+        _HostPickler(file := io.BytesIO()).dump(value)
     except Exception as error:
         raise ValueError(
-            f"The {what} can't be sent to a worker ({error}). Keep open files, locks and connections out of it; "
-            "for an env, give make_collector a function that builds it."
+            f"The {what} can't be sent to a worker: {error}. Keep device tensors out of closures, and open files and "
+            "locks out altogether; give make_collector a function that builds the env; or use act_on='device'."
         ) from error
+    return file.getvalue()
+
+
+class _HostPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and is_on_device(value):
+            raise ValueError(f"it refers to a tensor on {value.device}")
+        return super().reducer_override(value)
 
 
 class WorkerCollector(Collector):
@@ -95,18 +105,29 @@ class WorkerCollector(Collector):
         self._recipe = recipe = make_recipe()
         self._update_seen: bytes | None = None
         self._revision: int | None = None
-        token = in_worker.set(True)
+        with self._reporting(kwargs["worker_idx"]):
+            token = in_worker.set(True)
+            try:
+                env = mps_ready(cloudpickle.loads(recipe.env)(), device=CPU, keys=[])
+            finally:
+                in_worker.reset(token)
+            self._followed = _stateful(split_at_cast(env)[0])
+            self._actor = cloudpickle.loads(recipe.policy)
+            self.follow({"weights": {}, "statistics": recipe.statistics, "revision": 0})
+            env.set_seed(recipe.seed)
+            _seed_generators(recipe.seed)
+            kwargs.update(policy=self._actor, policy_factory=None, no_cuda_sync=True)
+            super().__init__(env, **kwargs)
+
+    @contextlib.contextmanager
+    def _reporting(self, index: int) -> Iterator[None]:
         try:
-            env = mps_ready(cloudpickle.loads(recipe.env)(), device=CPU, keys=[])
-        finally:
-            in_worker.reset(token)
-        self._followed = _stateful(split_at_cast(env)[0])
-        self._actor = cloudpickle.loads(recipe.policy)
-        self.follow({"weights": {}, "statistics": recipe.statistics, "revision": 0})
-        env.set_seed(recipe.seed)
-        _seed_generators(recipe.seed)
-        kwargs.update(policy=self._actor, policy_factory=None, no_cuda_sync=True)
-        super().__init__(env, **kwargs)
+            yield
+        except Exception as error:
+            report = f"Collector worker {index} failed:\n\n{traceback.format_exc()}"
+            if self._recipe.folder is not None:  # Ray carries an exception to the parent; a process, an exit code.
+                (self._recipe.folder / f"{index}.error").write_text(report)
+            raise RuntimeError(report) from error
 
     def follow(self, update: dict[str, Any]) -> None:
         """Take the parent's weights, and its statistics if they have changed."""
@@ -119,17 +140,10 @@ class WorkerCollector(Collector):
                 transform.load_state_dict(state)
 
     def rollout(self) -> TensorDictBase:
-        folder = self._recipe.folder
-        try:
-            if folder is not None:
-                self._read_update(folder / UPDATE_FILE)
+        with self._reporting(self.worker_idx):
+            if self._recipe.folder is not None:
+                self._read_update(self._recipe.folder / UPDATE_FILE)
             return super().rollout()
-        except Exception as error:
-            report = f"Collector worker {self.worker_idx} failed:\n\n{traceback.format_exc()}"
-            if folder is None:  # Ray carries an exception to the parent. A process carries only an exit code.
-                raise RuntimeError(report) from error
-            (folder / f"{self.worker_idx}.error").write_text(report)
-            raise
 
     def _read_update(self, path: Path) -> None:
         with path.open("rb") as file:

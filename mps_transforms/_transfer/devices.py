@@ -54,6 +54,11 @@ def why_no_mps() -> str | None:
     return f"PyTorch finds no Metal GPU on macOS {platform.mac_ver()[0]}; it needs macOS 14 or later, outside a VM"
 
 
+def is_on_device(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is on an accelerator. Functional modules keep meta tensors, which are nowhere."""
+    return not (tensor.is_cpu or tensor.is_meta)
+
+
 def claim_mps() -> None:
     """Refuse a second thread and a forked child: Metal crashes or hangs in both (pytorch#197805)."""
     global _mps_user

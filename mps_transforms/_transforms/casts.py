@@ -15,10 +15,10 @@ from torchrl.data import Composite, NonTensor, TensorSpec
 from torchrl.envs import Transform
 
 from .. import _upstream
-from .._transfer.devices import CPU, DeviceLike, resolve_device
+from .._transfer.devices import CPU, DeviceLike, is_on_device, resolve_device
 from .._transfer.tensors import NARROW, check_size, move, narrow
 from .._transfer.trees import Path, key_of, map_spec, path_of, spec_keys, tensor_leaves, unknown_key, with_leaves
-from .simulator_side import SimulatorSide, flatten
+from .simulator_side import SimulatorSide, env_of, flatten
 
 
 class DeviceCast(Transform):
@@ -143,13 +143,18 @@ class DeviceCast(Transform):
         return self._crosses(path) or (side is not None and key_of(path) in side.action_keys)
 
     def _side(self) -> SimulatorSide | None:
-        if self._simulator_side is None and self.container is not None:
+        if self._simulator_side is None and env_of(self) is not None:
             self._simulator_side = SimulatorSide(self.parent)
         return self._simulator_side
 
     def _is_followed(self) -> bool:
         if self._followed is None:
-            self._followed = self.container is not None and flatten(self.container.transform)[-1] is not self
+            stack = [] if env_of(self) is None else flatten(self.container.transform)
+            followers = stack[stack.index(self) + 1 :] if self in stack else []
+            if self._data_device is not None:
+                for transform in followers:  # TransformedEnv has put the whole stack on the simulator's device.
+                    transform.to(self.device)
+            self._followed = bool(followers)
         return self._followed
 
     def _forget(self) -> None:
@@ -182,6 +187,7 @@ class DeviceCast(Transform):
         return self._cast_spec(input_spec, lambda path: path[0] == "full_action_spec" or self._crosses(path[1:]))
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
+        self._is_followed()
         return self._cast_spec(output_spec, lambda path: self._crosses(path[1:]))
 
     def transform_observation_spec(self, observation_spec: TensorSpec) -> TensorSpec:
@@ -280,7 +286,7 @@ class KeyedDeviceCast(DeviceCast):
         return None  # A tensordict with a device would pull every leaf onto it.
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
-        inputs = () if self.parent is None else self.parent.input_spec.values()
+        inputs = () if env_of(self) is None else self.parent.input_spec.values()
         self._check_keys(spec_keys(*output_spec.values(), *inputs))
         return super().transform_output_spec(output_spec)
 
@@ -308,7 +314,7 @@ def as_keys(keys: NestedKey | Iterable[NestedKey]) -> list[NestedKey]:
 def device_of(policy: object) -> torch.device | None:
     """The device of a module's weights: an accelerator if any of them is on one."""
     tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, nn.Module) else []
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU if tensors else None)
+    return next((tensor.device for tensor in tensors if is_on_device(tensor)), CPU if tensors else None)
 
 
 def is_partial(data: TensorDictBase, reset_keys: Iterable[NestedKey]) -> bool:

@@ -16,7 +16,7 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import conform, narrow
 from .._transfer.trees import map_spec
 from .calibration import Dims, Moments, check_frames, measure
-from .simulator_side import flatten
+from .simulator_side import env_of, flatten
 
 
 class ObservationNorm(envs.ObservationNorm):
@@ -45,7 +45,7 @@ class ObservationNorm(envs.ObservationNorm):
             key: The key to measure, if there are several `in_keys`.
             keep_dims: Pooled dimensions that stay, with size 1.
         """
-        if self.container is None:
+        if env_of(self) is None:
             raise RuntimeError(
                 "This ObservationNorm is in no env, so it has no data. Give it to mps_ready or a TransformedEnv, "
                 "or call env.init_stats(...) on the env that you use."
@@ -117,7 +117,7 @@ class ObservationNorm(envs.ObservationNorm):
         self.loc, self.scale = (conform(stat, _real_dtype(dtype), device) for stat in (loc, scale))
 
     def _refresh_specs(self) -> None:
-        if self.container is not None:
+        if env_of(self) is not None:
             self.container.empty_cache()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -163,7 +163,7 @@ class ObservationNorm(envs.ObservationNorm):
             self._check_fit(self.in_keys[0], spec, loc, scale)
 
     def _input_spec(self) -> TensorSpec | None:
-        if self.container is None or not self.in_keys:
+        if env_of(self) is None or not self.in_keys:
             return None
         spec = self.parent.observation_spec.get(self.in_keys[0], None)
         return None if isinstance(spec, Stacked) else spec

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl.data import Bounded, Stacked, TensorSpec
 from torchrl.envs import Compose, EnvBase, StepCounter, Transform
 
+from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, narrow
 from .._transfer.trees import Path, key_of, spec_keys, spec_leaves
@@ -25,6 +26,12 @@ def flatten(*transforms: Transform) -> list[Transform]:
 def is_plain_stack(transform: object) -> bool:
     """Whether `transform` is only a list of transforms."""
     return type(transform) is Compose or getattr(type(transform), "is_plain_stack", False)
+
+
+def env_of(transform: Transform) -> EnvBase | None:
+    """The env that holds `transform`. Unlike `container`, this doesn't raise in a replay buffer."""
+    holder = _upstream.holder(transform)
+    return env_of(holder) if isinstance(holder, Transform) else holder if isinstance(holder, EnvBase) else None
 
 
 def home_of(env: EnvBase) -> torch.device:

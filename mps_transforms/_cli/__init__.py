@@ -1,0 +1,1 @@
+"""The `mps-transforms` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""

@@ -1,0 +1,41 @@
+"""Parses the command line, and turns bad input into one line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from . import check, ppo
+
+_COMMANDS = {"ppo": ppo, "check": check}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status."""
+    parser = _Parser(prog="mps-transforms", description="TorchRL on Apple Silicon.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Gymnasium calls the tutorial's v4 env out of date.
+        try:
+            return _COMMANDS[args.command].run(args)
+        except KeyboardInterrupt:
+            return 130
+        except (ValueError, RuntimeError, OSError, ImportError) as error:
+            if os.environ.get("MPS_TRANSFORMS_TRACEBACK"):
+                raise
+            message = str(error) if "Traceback" in str(error) else " ".join(str(error).split())
+            print(f"mps-transforms {args.command}: {message}", file=sys.stderr)
+            return 1

@@ -1,0 +1,1 @@
+"""Finding out why: `diagnose` and `watch_transfers`."""

@@ -1,0 +1,98 @@
+"""Envs, policies and comparisons that several test files use."""
+
+import torch
+from device import CPU, DEVICE
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import EnvBase, GymEnv
+from torchrl.modules import ProbabilisticActor, TanhNormal
+
+from mps_transforms import SafeDeviceCast
+
+TUTORIAL = "InvertedDoublePendulum-v4"
+
+
+def tutorial_env():
+    return GymEnv(TUTORIAL)
+
+
+class Wide(EnvBase):
+    """A float64 simulator that records what it is given. Its features: a large offset, a constant, and the action."""
+
+    def __init__(self, length=5, fail_at=None, nan_at=None):
+        super().__init__()
+        self.observation_spec = Composite(
+            observation=Unbounded(3, dtype=torch.float64),
+            sensors=Composite(near=Bounded(0.0, 10.0, (2,), dtype=torch.float64), hits=Unbounded(1, dtype=torch.int64)),
+        )
+        self.action_spec = Bounded(*torch.tensor([[-0.1], [0.1]], dtype=torch.float64), dtype=torch.float64)
+        self.reward_spec = Unbounded(1, dtype=torch.float64)
+        self.length, self.fail_at, self.nan_at = length, fail_at, nan_at
+        self.actions, self.age, self.steps = [], 0, 0
+
+    def _observe(self, action):
+        first = float("nan") if self.steps == self.nan_at else 1e9 + self.steps % 7
+        sensors = {"near": torch.full((2,), self.age % 10 + 0.1, dtype=torch.float64), "hits": torch.tensor([self.age])}
+        observation = torch.tensor([first, 4.0, action], dtype=torch.float64)
+        return TensorDict(observation=observation, sensors=sensors, done=torch.tensor([self.age >= self.length]))
+
+    def _reset(self, tensordict):
+        self.age = 0
+        return self._observe(0.0)
+
+    def _step(self, tensordict):
+        self.actions = [*self.actions[-99:], tensordict["action"]]
+        self.age, self.steps = self.age + 1, self.steps + 1
+        if self.steps == self.fail_at:
+            raise ZeroDivisionError("the simulator fell over")
+        return self._observe(tensordict["action"].item()).set("reward", torch.tensor([0.1], dtype=torch.float64))
+
+    def _set_seed(self, seed):
+        pass
+
+
+def linear_policy(features=11, device=DEVICE):
+    return TensorDictModule(nn.Linear(features, 1), ["observation"], ["action"]).to(device)
+
+
+def tutorial_actor(env, device=DEVICE, width=16):
+    """Lazy layers, a TanhNormal with tensor bounds, and a spec."""
+    spec = env.action_spec_unbatched
+    layers = nn.LazyLinear(width, device=device), nn.Tanh(), nn.LazyLinear(2 * spec.shape[-1], device=device)
+    return ProbabilisticActor(
+        TensorDictModule(nn.Sequential(*layers, NormalParamExtractor()), ["observation"], ["loc", "scale"]),
+        spec=env.action_spec,
+        in_keys=["loc", "scale"],
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
+        return_log_prob=True,
+    )
+
+
+def on_host(data):
+    return SafeDeviceCast("cpu")(data)
+
+
+def leaves(data):
+    return {key: value for key, value in data.items(True, True) if isinstance(value, torch.Tensor)}
+
+
+def assert_on(data, device=DEVICE):
+    """The tensordict and all its leaves are on `device`, and nothing is float64."""
+    assert data.device == device
+    assert {(leaf.device, leaf.dtype == torch.float64) for leaf in leaves(data).values()} == {(device, False)}
+
+
+def assert_same(ours, theirs, tolerance=0.0):
+    """The same keys, dtypes and values: bit for bit unless a tolerance is given."""
+    ours, theirs = leaves(on_host(ours)), leaves(on_host(theirs))
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def scripted_rollout(env, actions, seed=0):
+    """A rollout through resets with the given actions, each moved to where the env takes it."""
+    remaining, device = iter(actions), env.action_spec.device or CPU
+    env.set_seed(seed)
+    return env.rollout(len(actions), lambda td: td.set("action", next(remaining).to(device)), break_when_any_done=False)
