@@ -25,7 +25,10 @@ def failure(stage: str, error: Exception, ready: str) -> Finding:
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     culprits = [type(each).__name__ for each in owners if isinstance(each, Transform) and not isinstance(each, Compose)]
     where, cause = culprits[-1] if culprits else "env", f"The env fails to {stage}"
-    if any(word in str(error) for word in ("MPS", "mps:", "two devices")) and torch.backends.mps.is_available():
+    if "MPS" in str(error) and not torch.backends.mps.is_available():
+        repair = "# Remove device='mps' and the casts to it, so that the best device here is picked:\n" + ready
+        return Finding("env-error", where, f"{cause}: it names mps, which is unavailable here.", repair, error)
+    if any(word in str(error) for word in ("MPS", "mps:", "two devices")):
         cause += ": float64 reaches the device, or data is on two devices."
         return Finding("env-error", where, cause, ready, error)
     return Finding("env-error", where, f"{cause}, for a reason of its own.", SEE_TRACEBACK, error)

@@ -72,7 +72,8 @@ def check_order(stack: Stack, pending: Stack, ready: str) -> Iterator[Finding]:
         if isinstance(transform, DeviceCastTransform | DeviceCast):
             cast, device = name, transform.device
         elif _narrows(transform):
-            narrowed |= dict.fromkeys(wide_keys(transform.parent.observation_spec), name)
+            wide = wide_keys(transform.parent.observation_spec)
+            narrowed |= {key: name for key in wide if key in (transform.in_keys or wide)}
         elif isinstance(transform, NORMALISERS):
             keys = transform.in_keys
             if _is_stock_norm(transform) and device != CPU and (name in pending or _stays_behind(transform, device)):
