@@ -8,4 +8,13 @@ from ._diagnosis.watch import watch_transfers
 from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from ._transforms.norm import ObservationNorm
 
-__all__ = ["KeyedDeviceCast", "ObservationNorm", "ReadyEnv", "SafeDeviceCast", "diagnose", "make_collector", "mps_ready", "watch_transfers"]
+__all__ = [
+    "KeyedDeviceCast",
+    "ObservationNorm",
+    "ReadyEnv",
+    "SafeDeviceCast",
+    "diagnose",
+    "make_collector",
+    "mps_ready",
+    "watch_transfers",
+]

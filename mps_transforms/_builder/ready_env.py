@@ -8,51 +8,27 @@ from textwrap import indent
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import NestedKey, unravel_key
 from torchrl import envs
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import EnvBase, Transform
 
 from .._transfer.devices import DeviceLike
-from .._transfer.trees import key_of, spec_keys, tensor_leaves, unknown_key
+from .._transfer.trees import spec_keys, unknown_key
 from .._transforms.calibration import Dims
-from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast, is_partial
+from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.norm import calibrate, normalisers, restored_on_error
 from .._transforms.simulator_side import env_of, flatten, home_of
 from .adoption import as_transforms, duplicate, place, release
 from .ordering import arrange
 from .simulator import in_worker, unwrap
+from .stepping import CastEnv
 
 
-class Stack(Compose):
-    """The transforms of a `ReadyEnv`. Each is on its own side of the cast, so they never move as one."""
-
-    is_plain_stack = True
-    calibrated_here = False
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        return self
-
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        # The cast has done this already unless the reset had no input, which some simulators must be told.
-        first_cast = next((transform for transform in self if isinstance(transform, DeviceCast)), None)
-        if first_cast is not None and (side := first_cast._side()) is not None:
-            side.start_counters(tensordict)
-        return super()._reset(tensordict, tensordict_reset)
-
-    def _check_batched_worker_compat(self) -> None:
-        if self.calibrated_here:
-            raise ValueError(
-                "Each member of this batched env would calibrate statistics of its own. Batch first, and call "
-                "mps_ready once: mps_ready(ParallelEnv(n, make_plain_env), normalize=True)."
-            )
-        super()._check_batched_worker_compat()
-
-
-class ReadyEnv(TransformedEnv):
+class ReadyEnv(CastEnv):
     """The env that `mps_ready` returns; use that function to make one. `print(env)` shows its stack."""
 
     def __init__(self, base_env: EnvBase, stats_frames: int = 1000) -> None:
-        super().__init__(base_env, Stack())
+        super().__init__(base_env)
         self._stats_frames = stats_frames
         self._source: Any = None
 
@@ -118,10 +94,6 @@ class ReadyEnv(TransformedEnv):
         with restored_on_error(normalisers(flatten(self.transform))):
             self.transform.load_state_dict(state_dict, **kwargs)
 
-    @property
-    def _cast(self) -> DeviceCast:
-        return next(transform for transform in reversed(self.transform.transforms) if isinstance(transform, DeviceCast))
-
     def _new_cast(self, device: DeviceLike) -> DeviceCast:
         cast = self._cast
         return KeyedDeviceCast(device, cast.in_keys) if isinstance(cast, KeyedDeviceCast) else SafeDeviceCast(device)
@@ -149,6 +121,7 @@ class ReadyEnv(TransformedEnv):
     def _hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
         """Step through `transforms`, and be the container of those in `own`."""
         self.transform.transforms = torch.nn.ModuleList(transforms)
+        self.transform.empty_cache()
         for transform in own:
             transform.reset_parent()
         for transform in own:
@@ -166,58 +139,6 @@ class ReadyEnv(TransformedEnv):
         pending = [t for t in self.transform if isinstance(t, envs.ObservationNorm) and not t.initialized]
         self.transform.calibrated_here |= bool(pending)
         calibrate(normalisers(pending), self._stats_frames)
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        if type(self.base_env).rand_action is EnvBase.rand_action:
-            return super().rand_action(tensordict)
-        # The simulator has its own rule, such as legal moves only, and needs its own data for it.
-        cast = self._cast
-        data = cast.parent.rand_action(None if tensordict is None else cast._inv_call(tensordict.copy()))
-        actions = cast._to_device(data.select(*self.action_keys), lambda path: True)
-        return actions if tensordict is None else tensordict.update(actions)
-
-    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        if tensordict.device is None and self.device is not None:
-            tensordict = self._cast(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
-        return super().step_and_maybe_reset(tensordict)
-
-    # TorchRL decides on resets by reading flags, and merges a partial reset with one mask for all leaves. Both
-    # happen here on the CPU, from the leaves' remembered sources: no waits, and leaves may be on two devices.
-
-    def any_done(self, tensordict: TensorDictBase) -> bool:
-        cast = self._cast
-        if not cast._sources:
-            return super().any_done(tensordict)
-        flags = cast._to_host(tensordict.select(*self.done_keys, strict=False))
-        if not super().any_done(flags):
-            return False
-        tensordict.update(cast._to_device(flags.select(*self.reset_keys, strict=False), cast._crosses))
-        return True
-
-    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        cast = self._cast
-        cast._merged_on_host = True
-        try:
-            return super().reset(tensordict, **kwargs)
-        finally:
-            cast._merged_on_host = False
-
-    def _reset_proc_data(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        cast = self._cast
-        if not cast._sources and (self.device is not None or not cast.in_keys or cast.device == home_of(self.base_env)):
-            return super()._reset_proc_data(tensordict, tensordict_reset)
-        fresh = cast._to_host(tensordict_reset)
-        if tensordict is None:
-            super()._reset_proc_data(None, fresh)
-            return tensordict_reset
-        running = cast._to_host(tensordict)
-        partial = is_partial(running, self.reset_keys)
-        merged = super()._reset_proc_data(running, fresh)
-        if partial:
-            leaves = [*tensor_leaves(tensordict).items(), *tensor_leaves(tensordict_reset).items()]
-            on_device = {key_of(path) for path, tensor in leaves if tensor.device == cast.device}
-            tensordict_reset = cast._to_device(merged, lambda path: key_of(path) in on_device or cast._crosses(path))
-        return tensordict.update(tensordict_reset, update_batch_size=True).exclude(*self.reset_keys, inplace=True)
 
     def __repr__(self) -> str:
         parts = indent(f"env={self.base_env},\ntransform={self.transform}", " " * 4)

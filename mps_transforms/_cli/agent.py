@@ -10,7 +10,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl.data import Bounded, OneHot
-from torchrl.envs import DTypeCastTransform, EnvBase, ExplorationType, RewardSum, SerialEnv, set_exploration_type
+from torchrl.envs import (
+    DTypeCastTransform,
+    EnvBase,
+    ExplorationType,
+    RewardSum,
+    set_exploration_type,
+)
 from torchrl.modules import MLP, OneHotCategorical, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
@@ -27,6 +33,8 @@ MAX_GRAD_NORM = 1.0
 
 def make_env(name: str, device: torch.device, count: int = 1, seed: int = 0, stats_frames: int = 1000) -> ReadyEnv:
     """`count` copies of a Gymnasium env, normalised, with each episode's return."""
+    import gymnasium
+
     env = mps_ready(name, device=device)
     observation = env.observation_spec.get("observation", None)
     if observation is None or hasattr(observation, "keys") or observation.ndim != 1:
@@ -36,7 +44,8 @@ def make_env(name: str, device: torch.device, count: int = 1, seed: int = 0, sta
     transforms = [RewardSum()]
     if not observation.dtype.is_floating_point:
         transforms.append(DTypeCastTransform(observation.dtype, torch.float32, in_keys=["observation"]))
-    simulator = env.base_env if count == 1 else SerialEnv(count, lambda: mps_ready(name, device="cpu").base_env)
+    # Gymnasium's vector env steps its members in a fraction of a SerialEnv's time.
+    simulator = env if count == 1 else mps_ready(gymnasium.make_vec(name.strip(), count, "sync"), device=device)
     simulator.set_seed(seed)
     return mps_ready(simulator, *transforms, device=device, normalize=True, stats_frames=stats_frames)
 
@@ -88,7 +97,7 @@ class Agent:
                 loss = losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]
                 self.optimizer.zero_grad()
                 loss.backward()
-                nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM, foreach=not loss.is_mps)
+                nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM)
                 self.optimizer.step()
         return loss.item()
 

@@ -21,7 +21,7 @@ from .worker import UPDATE_FILE, WorkerCollector
 
 
 class _ProcessCollector(MultiCollector):
-    """Updates go through a file that is replaced whole: a busy worker isn't interrupted, and a dead one holds no lock."""
+    """Updates go through a file, replaced whole: a busy worker isn't interrupted, and a dead one holds no lock."""
 
     def __init__(self, parent: Parent, **kwargs: Any) -> None:
         self._parent, self._serial = parent, 0

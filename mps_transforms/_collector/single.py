@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ class LocalCollector(Collector):
         self._user_policy = policy
         with self._acting():
             super().__init__(env, mirror.actor if mirror else policy, **kwargs)
+        self._done_keys = self.env.done_keys
 
     @contextlib.contextmanager
     def _acting(self) -> Iterator[None]:
@@ -39,10 +41,20 @@ class LocalCollector(Collector):
         self._mirror.pull()
         self.pre_collect_hook = None
         try:
-            with self._acting():
+            with self._acting(), _gc_paused():
                 return super().rollout()
         finally:
             self.pre_collect_hook = hook
+
+    def _update_traj_ids(self, env_output: TensorDictBase) -> None:
+        outcome = env_output.get("next")
+        flags = [outcome.get(key) for key in self._done_keys]
+        if not any(flag.item() if flag.numel() == 1 else flag.any() for flag in flags):
+            return
+        if self.n_env == 1:
+            self._start_new_trajectories()  # The same id, without the masks.
+        else:
+            super()._update_traj_ids(env_output)
 
     def next(self) -> TensorDictBase | None:
         return next_batch(self)
@@ -86,3 +98,15 @@ class LocalCollector(Collector):
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             self.shutdown(close_env=False)  # The env outlives a collector that is merely replaced.
+
+
+@contextlib.contextmanager
+def _gc_paused() -> Iterator[None]:
+    """A batch's steps all live until it is stacked, so looking for cycles among them only costs time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

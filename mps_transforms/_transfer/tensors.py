@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -43,6 +44,11 @@ def narrow(tensor: Tensor) -> Tensor:
     """`tensor` in a dtype that MPS has, on the device where it is."""
     dtype = NARROW.get(tensor.dtype)
     return tensor if dtype is None else tensor.to(dtype)
+
+
+def may_be_infinite(tensor: Tensor) -> bool:
+    """A quick test that misses no infinity. For a short vector, Python's sum is faster than launching a kernel."""
+    return not cmath.isfinite(sum(tensor.tolist()) if tensor.ndim == 1 and tensor.numel() < 64 else tensor.sum().item())
 
 
 def check_size(name: object, tensor: Tensor | torch.Size, device: torch.device) -> None:

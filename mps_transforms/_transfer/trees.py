@@ -48,6 +48,20 @@ def tensor_leaves(data: Any, path: Path = ()) -> dict[Path, Tensor]:
     return leaves
 
 
+def flat_entries(data: TensorDictBase) -> dict[str, Tensor] | None:
+    """The entries of a plain tensordict that holds only tensors, which is most steps' data. Otherwise `None`."""
+    entries = dict(data.items()) if type(data) is TensorDict else None
+    return entries if entries and all(type(value) is Tensor for value in entries.values()) else None
+
+
+def shallow_copy(data: Any) -> Any:
+    """`data.copy()`, in a third of the time."""
+    if type(data) is not TensorDict:
+        return data.copy()
+    entries = {name: value if isinstance(value, Tensor) else shallow_copy(value) for name, value in data.items()}
+    return _upstream.unchecked_tensordict(data, entries, data.device)
+
+
 def with_leaves(data: Any, leaves: dict[Path, Tensor], device: torch.device | None, path: Path = ()) -> Any:
     """A new container like `data` that holds `leaves` and reports `device`."""
     if type(data) is not TensorDict and isinstance(data, LazyStackedTensorDict):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
@@ -16,8 +15,18 @@ from torchrl.envs import Transform
 
 from .. import _upstream
 from .._transfer.devices import CPU, DeviceLike, is_on_device, resolve_device
-from .._transfer.tensors import NARROW, check_size, move, narrow
-from .._transfer.trees import Path, key_of, map_spec, path_of, spec_keys, tensor_leaves, unknown_key, with_leaves
+from .._transfer.tensors import NARROW, check_size, may_be_infinite, move, narrow
+from .._transfer.trees import (
+    Path,
+    flat_entries,
+    key_of,
+    map_spec,
+    path_of,
+    spec_keys,
+    tensor_leaves,
+    unknown_key,
+    with_leaves,
+)
 from .simulator_side import SimulatorSide, env_of, flatten
 
 
@@ -43,7 +52,13 @@ class DeviceCast(Transform):
         return with_leaves(tensordict, self._send(tensor_leaves(tensordict), self._crosses), self._data_device)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._to_device(next_tensordict, self._crosses)
+        stays = not self._moves() and next_tensordict.device == self._data_device
+        if not stays or (entries := flat_entries(next_tensordict)) is None:
+            return self._to_device(next_tensordict, self._crosses)
+        for name, tensor in entries.items():
+            if tensor.dtype in NARROW:
+                entries[name] = self._narrow((name,), tensor)
+        return _upstream.unchecked_tensordict(next_tensordict, entries, self._data_device)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         if self._is_followed():
@@ -57,7 +72,7 @@ class DeviceCast(Transform):
         side = self._side()
         if side is None:  # In a replay buffer, what is written is left alone.
             return tensordict
-        if self.device == side.home and not side.widens and tensordict.device in (side.device, side.home, None):
+        if not self._moves() and not side.widens and tensordict.device in (side.device, side.home, None):
             return tensordict
         leaves = tensor_leaves(tensordict)
         # The actor may write into one action buffer through `.data`, which no version counter sees.
@@ -70,7 +85,11 @@ class DeviceCast(Transform):
         if side is None or tensordict is None:
             return tensordict
         tensordict = self._inv_call(tensordict)
-        return tensordict if tensordict.is_empty() else side.start_counters(tensordict)
+        return tensordict if tensordict.is_empty() else self._start_counters(tensordict)
+
+    def _start_counters(self, data: TensorDictBase) -> TensorDictBase:
+        side = self._side()
+        return data if side is None or not self._moves() else side.start_counters(data)
 
     def _to_device(self, data: TensorDictBase, crosses: Callable[[Path], bool]) -> TensorDictBase:
         """As `forward`, and remember each leaf's source, so that the way back needn't download it."""
@@ -127,15 +146,14 @@ class DeviceCast(Transform):
 
     def _narrow(self, path: Path, tensor: Tensor) -> Tensor:
         narrowed = narrow(tensor)
-        if (narrowed.is_complex() or not math.isfinite(narrowed.sum().item())) and key_of(path) not in self._warned:
-            if (narrowed.isinf() & tensor.isfinite()).any():
-                self._warned.add(key_of(path))
-                warnings.warn(
-                    f"{key_of(path)!r} holds finite {tensor.dtype} values that are infinite in {narrowed.dtype}. "
-                    "Scale it before the cast, for example with mps_ready(env, normalize=True).",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+        if may_be_infinite(narrowed) and key_of(path) not in self._warned and (narrowed.isinf() > tensor.isinf()).any():
+            self._warned.add(key_of(path))
+            warnings.warn(
+                f"{key_of(path)!r} holds finite {tensor.dtype} values that are infinite in {narrowed.dtype}. "
+                "Scale it before the cast, for example with mps_ready(env, normalize=True).",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return narrowed
 
     def _crosses_as_input(self, path: Path) -> bool:
@@ -146,6 +164,11 @@ class DeviceCast(Transform):
         if self._simulator_side is None and env_of(self) is not None:
             self._simulator_side = SimulatorSide(self.parent)
         return self._simulator_side
+
+    def _moves(self) -> bool:
+        """Whether the simulator is somewhere else than the device."""
+        side = self._side()
+        return side is None or self.device != side.home
 
     def _is_followed(self) -> bool:
         if self._followed is None:
@@ -275,7 +298,7 @@ class KeyedDeviceCast(DeviceCast):
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         side = self._side()
-        if side and self.device != side.home and not self._merged_on_host and is_partial(tensordict, side.reset_keys):
+        if not self._merged_on_host and side and self._moves() and is_partial(tensordict, side.reset_keys):
             raise RuntimeError(
                 "Only some members of this batched env are resetting, and TorchRL can't merge them with leaves on "
                 f"two devices. Build the env with mps_ready(env, keys={self.in_keys}), and don't wrap it again."

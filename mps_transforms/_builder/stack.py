@@ -1,0 +1,100 @@
+"""The `Compose` of a `ReadyEnv`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import Compose, Transform
+
+from .._transfer.trees import shallow_copy
+from .._transforms.casts import DeviceCast
+
+
+class _Roster:
+    """Who takes part in what, worked out once, so that a step visits no transform that has nothing to do."""
+
+    def __init__(self, transforms: list[Transform]) -> None:
+        def overriding(name: str) -> list[Transform]:
+            stock = getattr(Transform, name)
+            return [t for t in transforms if getattr(getattr(t, name), "__func__", None) is not stock]
+
+        self.all = transforms
+        self.casts = [t for t in transforms if isinstance(t, DeviceCast)]
+        self._own_inverse = overriding("_inv_call")
+        self.after_step = overriding("_post_step_mdp_hooks")
+        self.device = overriding("transform_env_device")
+        self.batch_size = overriding("transform_env_batch_size")
+
+    @functools.cached_property
+    def inverse(self) -> list[Transform]:
+        """Read at the first step, since some transforms know their keys only once the env is built."""
+        return [t for t in reversed(self.all) if t in self._own_inverse or t.in_keys_inv]
+
+    @functools.cached_property
+    def only_casts_invert(self) -> bool:
+        return all(t in self.casts for t in self.inverse)
+
+
+class Stack(Compose):
+    """Transforms that are each on their own side of the cast, and so never move as one."""
+
+    is_plain_stack = True
+    calibrated_here = False
+    _roster: _Roster | None = None
+
+    @property
+    def roster(self) -> _Roster:
+        # The length too, because Compose empties its cache before it adds a transform.
+        if self._roster is None or len(self._roster.all) != len(self._modules["transforms"]):
+            self._roster = _Roster(list(self.transforms))
+        return self._roster
+
+    def empty_cache(self) -> None:
+        self._roster = None
+        super().empty_cache()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        return self
+
+    def transform_env_device(self, device: torch.device | None) -> torch.device | None:
+        for transform in self.roster.device:
+            device = transform.transform_env_device(device)
+        return device
+
+    def transform_env_batch_size(self, batch_size: torch.Size) -> torch.Size:
+        for transform in self.roster.batch_size:
+            batch_size = transform.transform_env_batch_size(batch_size)
+        return batch_size
+
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        tensordict = shallow_copy(tensordict)
+        for transform in self.roster.inverse:
+            tensordict = transform._inv_call(tensordict)
+        return tensordict
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in self.roster.all:
+            next_tensordict = transform._step(tensordict, next_tensordict)
+        return next_tensordict
+
+    def _post_step_mdp_hooks(self, stepped: TensorDictBase, following: TensorDictBase) -> tuple[Any, Any]:
+        for transform in self.roster.after_step:
+            stepped, following = transform._post_step_mdp_hooks(stepped, following)
+        return stepped, following
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        # The cast has done this already unless the reset had no input, which some simulators must be told.
+        for cast in self.roster.casts:
+            cast._start_counters(tensordict)
+        return super()._reset(tensordict, tensordict_reset)
+
+    def _check_batched_worker_compat(self) -> None:
+        if self.calibrated_here:
+            raise ValueError(
+                "Each member of this batched env would calibrate statistics of its own. Batch first, and call "
+                "mps_ready once: mps_ready(ParallelEnv(n, make_plain_env), normalize=True)."
+            )
+        super()._check_batched_worker_compat()

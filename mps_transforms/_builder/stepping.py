@@ -1,0 +1,104 @@
+"""How a `ReadyEnv` steps and resets: as a `TransformedEnv` does, with fewer waits and fewer lookups."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torchrl.envs import EnvBase, TransformedEnv
+
+from .._transfer.trees import key_of, tensor_leaves
+from .._transforms.casts import DeviceCast, is_partial
+from .stack import Stack
+
+
+class CastEnv(TransformedEnv):
+    """A `TransformedEnv` whose stack holds a cast."""
+
+    def __init__(self, base_env: EnvBase) -> None:
+        super().__init__(base_env, Stack())
+        # Every step reads these a dozen times, and Module.__getattr__ is slow.
+        vars(self).update(base_env=self.base_env, _transform=self.transform)
+
+    @property
+    def _cast(self) -> DeviceCast:
+        return self.transform.roster.casts[-1]
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        if type(self.base_env).rand_action is EnvBase.rand_action:
+            return super().rand_action(tensordict)
+        # The simulator has its own rule, such as legal moves only, and needs its own data for it.
+        cast = self._cast
+        data = cast.parent.rand_action(None if tensordict is None else cast._inv_call(tensordict.copy()))
+        actions = cast._to_device(data.select(*self.action_keys), lambda path: True)
+        return actions if tensordict is None else tensordict.update(actions)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's step, without its handling of partial steps, presets and missing flags where there are none."""
+        simulator, stack = self.base_env, self.transform
+        if not (stack.roster.only_casts_invert and {"_step", "next"}.isdisjoint(tensordict.keys())):
+            return super()._step(tensordict)
+        given = stack.inv(tensordict)
+        result = simulator._step(given)
+        if not self._is_complete(result, simulator, "full_done_spec"):
+            simulator._complete_done(simulator.full_done_spec, result)
+        return stack._step(given, result)
+
+    def _step_proc_data(self, result: TensorDictBase) -> TensorDictBase:
+        if self._is_complete(result, self, "full_reward_spec") and not self.run_type_checks:
+            return result
+        return super()._step_proc_data(result)
+
+    def _is_complete(self, data: TensorDictBase, env: EnvBase, spec: str) -> bool:
+        """Whether `data` has each leaf of `env`'s `spec` at its root, and in its shape."""
+        shapes: list[tuple[NestedKey, torch.Size]] | None = self._cache.get(("shapes", spec))
+        if shapes is None:
+            shapes = self._cache["shapes", spec] = [(key, leaf.shape) for key, leaf in getattr(env, spec).items()]
+        entries = dict(data.items()) if type(data) is TensorDict else {}
+        return all(type(value := entries.get(key)) is torch.Tensor and value.shape == shape for key, shape in shapes)
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        if tensordict.device is None and self._cast._data_device is not None:
+            tensordict = self._cast(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
+        return super().step_and_maybe_reset(tensordict)
+
+    # TorchRL decides on resets by reading flags, and merges a partial reset with one mask for all leaves. Both
+    # happen here on the CPU, from the leaves' remembered sources: no waits, and leaves may be on two devices.
+
+    def any_done(self, tensordict: TensorDictBase) -> bool:
+        cast = self._cast
+        if not cast._moves():
+            done = tensordict.get("done", None)
+            quiet = self._simple_done and done is not None and done.numel() == 1 and not done.item()
+            return False if quiet else super().any_done(tensordict)
+        flags = cast._to_host(tensordict.select(*self.done_keys, strict=False))
+        if not super().any_done(flags):
+            return False
+        tensordict.update(cast._to_device(flags.select(*self.reset_keys, strict=False), cast._crosses))
+        return True
+
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        flags = vars(self._cast)  # Module.__setattr__ is slow.
+        flags["_merged_on_host"] = True
+        try:
+            return super().reset(tensordict, **kwargs)
+        finally:
+            flags["_merged_on_host"] = False
+
+    def _reset_proc_data(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        cast = self._cast
+        if not cast._moves():
+            return super()._reset_proc_data(tensordict, tensordict_reset)
+        fresh = cast._to_host(tensordict_reset)
+        if tensordict is None:
+            super()._reset_proc_data(None, fresh)
+            return tensordict_reset
+        running = cast._to_host(tensordict)
+        partial = is_partial(running, self.reset_keys)
+        merged = super()._reset_proc_data(running, fresh)
+        if partial:
+            leaves = [*tensor_leaves(tensordict).items(), *tensor_leaves(tensordict_reset).items()]
+            on_device = {key_of(path) for path, tensor in leaves if tensor.device == cast.device}
+            tensordict_reset = cast._to_device(merged, lambda path: key_of(path) in on_device or cast._crosses(path))
+        return tensordict.update(tensordict_reset, update_batch_size=True).exclude(*self.reset_keys, inplace=True)
