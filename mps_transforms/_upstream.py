@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase, ParallelEnv, Transform
+from torchrl.envs import EnvBase, ParallelEnv, Transform, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.common import _EnvWrapper
 from torchrl.envs.utils import _make_compatible_policy
@@ -71,6 +71,16 @@ def batch_options(env: BatchedEnvBase) -> dict[str, Any]:
     if isinstance(env, ParallelEnv):
         options.update(mp_start_method=env._mp_start_method, daemon=env.daemon, consolidate=env.consolidate)
     return options
+
+
+def match_running_stats(norm: VecNormV2) -> None:
+    """Give running statistics the dtype of their data, which is wider once a `DoubleToFloat` has given way."""
+    if norm.stateful and norm._loc is not None:
+        data = norm.parent.fake_tensordict()["next"]
+        for stats in (norm._loc, norm._var):
+            for key, value in list(stats.items(True, True)):
+                if data[key].is_floating_point() and data[key].dtype != value.dtype:
+                    stats.unlock_().set(key, value.to(data[key].dtype))
 
 
 def as_policy(policy: Any, env: EnvBase) -> Any:

@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase, GymEnv
 from torchrl.modules import ProbabilisticActor, TanhNormal
 
 from mps_transforms import SafeDeviceCast
+from mps_transforms._transfer.trees import tensor_leaves
 
 TUTORIAL = "InvertedDoublePendulum-v4"
 
@@ -87,7 +88,7 @@ def assert_on(data, device=DEVICE):
 
 def assert_same(ours, theirs, tolerance=0.0):
     """The same keys, dtypes and values: bit for bit unless a tolerance is given."""
-    ours, theirs = leaves(on_host(ours)), leaves(on_host(theirs))
+    ours, theirs = tensor_leaves(on_host(ours)), tensor_leaves(on_host(theirs))
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from tensordict import NestedKey
 from torchrl import envs
-from torchrl.data import Composite
+from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
-from .._transfer.trees import key_of, path_of, spec_keys, spec_leaves, unknown_key
+from .._transfer.trees import dtype_of, key_of, path_of, spec_keys, spec_leaves, unknown_key
 from .._transforms.casts import SafeDeviceCast
 from .._transforms.norm import ObservationNorm
 from .adoption import duplicate
@@ -72,8 +72,8 @@ def _origin(key: NestedKey, transforms: list[Transform], stages: list[Composite]
     return first
 
 
-def _is_float(spec: object) -> bool:
-    return getattr(getattr(spec, "dtype", None), "is_floating_point", False)
+def _is_float(spec: TensorSpec) -> bool:
+    return getattr(dtype_of(spec), "is_floating_point", False)
 
 
 def _is_vector(stage: Composite, key: NestedKey) -> bool:

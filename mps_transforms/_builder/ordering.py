@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torchrl.envs import DeviceCastTransform, DTypeCastTransform, Transform
+from torchrl.envs import DeviceCastTransform, DTypeCastTransform, PinMemoryTransform, Transform
 
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
@@ -34,6 +34,8 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.devic
 
 
 def _gives_way(transform: Transform) -> bool:
+    if isinstance(transform, PinMemoryTransform):
+        raise ValueError("PinMemoryTransform fails on a Mac, and the cast stages its own uploads. Leave it out.")
     if isinstance(transform, DeviceCastTransform):
         if _renames(transform):
             raise ValueError(

@@ -12,6 +12,7 @@ from tensordict import NestedKey, unravel_key
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform
 
+from .. import _upstream
 from .._transfer.devices import DeviceLike
 from .._transfer.trees import spec_keys, unknown_key
 from .._transforms.calibration import Dims
@@ -114,6 +115,9 @@ class ReadyEnv(CastEnv):
             undo.callback(self._hold, previous, previous)
             self._hold(arranged, arranged)
             self._check_keys()
+            for transform in arranged:
+                if isinstance(transform, envs.VecNormV2):
+                    _upstream.match_running_stats(transform)
             if calibrated and not in_worker.get():
                 self._calibrate()
             undo.pop_all()

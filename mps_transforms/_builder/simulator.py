@@ -128,18 +128,27 @@ def _from_id(name: str) -> EnvBase:
 
     try:
         with set_gym_backend("gymnasium"):
-            return GymEnv(name)
+            env = GymEnv(name)
     except (gymnasium.error.Error, ImportError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(
             f"Can't make the env {name!r}: {cause} gymnasium.pprint_registry() lists the ids, such as 'Pendulum-v1'."
         ) from error
+    return (
+        _from_gymnasium(gymnasium.make(name), gymnasium) if _is_mixed_tuple(env.observation_space, gymnasium) else env
+    )
+
+
+def _is_mixed_tuple(space: Any, gymnasium: Any) -> bool:
+    """TorchRL can't read a tuple of unlike spaces, such as Blackjack's. Flattened, it is one vector."""
+    return isinstance(space, gymnasium.spaces.Tuple) and any(member != space[0] for member in space)
 
 
 def _from_gymnasium(env: Any, gymnasium: Any) -> EnvBase:
     vector = gymnasium.vector
     if not isinstance(env, vector.VectorEnv):
-        return GymWrapper(env)
+        flat = _is_mixed_tuple(env.observation_space, gymnasium)
+        return GymWrapper(gymnasium.wrappers.FlattenObservation(env) if flat else env)
     if not hasattr(env.unwrapped, "autoreset_mode"):
         # A hand-vectorised simulator, such as make_vec's default for CartPole, can't reset single members.
         if env is not env.unwrapped or env.spec is None:

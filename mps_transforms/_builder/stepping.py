@@ -10,14 +10,14 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.trees import key_of, tensor_leaves
 from .._transforms.casts import DeviceCast, is_partial
-from .stack import Stack
+from .pipeline import Pipeline
 
 
 class CastEnv(TransformedEnv):
     """A `TransformedEnv` whose stack holds a cast."""
 
     def __init__(self, base_env: EnvBase) -> None:
-        super().__init__(base_env, Stack())
+        super().__init__(base_env, Pipeline())
         # Every step reads these a dozen times, and Module.__getattr__ is slow.
         vars(self).update(base_env=self.base_env, _transform=self.transform)
 

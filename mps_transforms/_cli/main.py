@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
@@ -27,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
+    importlib.import_module("gymnasium")  # Before the filter below, because importing it adds one of its own.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Gymnasium calls the tutorial's v4 env out of date.
         try:

@@ -12,7 +12,7 @@ from torchrl.data import Bounded, NonTensor, TensorSpec
 from torchrl.envs import Compose, EnvBase, Transform
 
 from .._transfer.tensors import NARROW
-from .._transfer.trees import key_of, spec_leaves, tensor_leaves
+from .._transfer.trees import dtype_of, key_of, spec_leaves, tensor_leaves
 from .report import SEE_TRACEBACK, Finding, listed
 from .stack_checks import all_wide_keys
 
@@ -92,8 +92,8 @@ def _disagreements(
 def _disagreement(spec: TensorSpec, tensor: Tensor) -> str | None:
     if isinstance(spec, NonTensor):
         return None
-    if spec.dtype != tensor.dtype:
-        return f"The spec says {spec.dtype}, and the data is {tensor.dtype}."
+    if dtype_of(spec) != tensor.dtype:
+        return f"The spec says {dtype_of(spec)}, and the data is {tensor.dtype}."
     if len(spec.shape) != tensor.ndim or any(a not in (b, -1) for a, b in zip(spec.shape, tensor.shape, strict=True)):
         return f"The spec says shape {tuple(spec.shape)}, and the data has shape {tuple(tensor.shape)}."
     if spec.device is not None and spec.device.type != tensor.device.type:

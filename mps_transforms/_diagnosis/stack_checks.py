@@ -16,7 +16,7 @@ from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Trans
 from .._builder.normalize import NORMALISERS
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, conform
-from .._transfer.trees import key_of, spec_leaves
+from .._transfer.trees import dtype_of, key_of, spec_leaves
 from .._transforms.calibration import Moments, measure
 from .._transforms.casts import DeviceCast
 from .._transforms.norm import ObservationNorm
@@ -42,7 +42,7 @@ def take_apart(env: EnvBase, name: str = "env") -> tuple[EnvBase, Stack]:
 
 def wide_keys(*specs: TensorSpec) -> list[NestedKey]:
     """The keys that `specs` declare in a dtype that MPS lacks."""
-    return [key_of(path) for spec in specs for path, leaf in spec_leaves(spec) if leaf.dtype in NARROW]
+    return [key_of(path) for spec in specs for path, leaf in spec_leaves(spec) if dtype_of(leaf) in NARROW]
 
 
 def all_wide_keys(env: EnvBase) -> list[NestedKey]:

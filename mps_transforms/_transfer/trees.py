@@ -93,6 +93,11 @@ def spec_leaves(spec: TensorSpec | None, path: Path = ()) -> Iterator[tuple[Path
         yield path, spec
 
 
+def dtype_of(spec: TensorSpec) -> torch.dtype:
+    """The dtype of a leaf. A lazy stack of specs says float32 whatever its members hold."""
+    return dtype_of(spec.unbind(spec.dim)[0]) if isinstance(spec, Stacked) else spec.dtype
+
+
 def spec_keys(*specs: TensorSpec | None) -> list[NestedKey]:
     """The keys of the leaves of `specs`, in order."""
     return list(dict.fromkeys(key_of(path) for spec in specs for path, _ in spec_leaves(spec)))

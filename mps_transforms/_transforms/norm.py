@@ -10,11 +10,11 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor, nn
 from torchrl import envs
-from torchrl.data import Bounded, Composite, Stacked, TensorSpec, Unbounded
+from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform, narrow
-from .._transfer.trees import map_spec
+from .._transfer.trees import dtype_of, map_spec
 from .calibration import Dims, Moments, check_frames, measure
 from .simulator_side import env_of, flatten
 
@@ -85,7 +85,7 @@ class ObservationNorm(envs.ObservationNorm):
             if (spec := observation_spec.get(in_key, None)) is not None:
                 self._check_fit(in_key, spec, *((self.loc, self.scale) if self.initialized else ()))
                 if in_key == self.in_keys[0] and self.initialized:
-                    self._place(self.loc, self.scale, spec.dtype, spec.device or CPU)
+                    self._place(self.loc, self.scale, dtype_of(spec), spec.device or CPU)
                 observation_spec[out_key] = map_spec(spec, lambda _, leaf: self._scaled_spec(leaf), None)
         return observation_spec
 
@@ -146,7 +146,7 @@ class ObservationNorm(envs.ObservationNorm):
         spec = self._input_spec()
         self._check_state(prefix, loc, scale, spec)
         like = spec if spec is not None else self.loc if self.initialized else loc
-        self._place(loc, scale, like.dtype, like.device or CPU)
+        self._place(loc, scale, dtype_of(like), like.device or CPU)
         self.standard_normal = flag
         self._refresh_specs()
 
@@ -165,8 +165,7 @@ class ObservationNorm(envs.ObservationNorm):
     def _input_spec(self) -> TensorSpec | None:
         if env_of(self) is None or not self.in_keys:
             return None
-        spec = self.parent.observation_spec.get(self.in_keys[0], None)
-        return None if isinstance(spec, Stacked) else spec
+        return self.parent.observation_spec.get(self.in_keys[0], None)
 
     def __repr__(self) -> str:
         state = f"standard_normal={bool(self.standard_normal)}" if self.initialized else "uncalibrated"

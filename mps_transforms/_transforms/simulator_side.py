@@ -13,7 +13,7 @@ from torchrl.envs import Compose, EnvBase, StepCounter, Transform
 from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, narrow
-from .._transfer.trees import Path, key_of, spec_keys, spec_leaves
+from .._transfer.trees import Path, dtype_of, key_of, spec_keys, spec_leaves
 
 
 def flatten(*transforms: Transform) -> list[Transform]:
@@ -57,8 +57,8 @@ class SimulatorSide:
         self.action_keys = set(spec_keys(env.full_action_spec))
         self.reset_keys = env.reset_keys
         inputs = dict(spec_leaves(env.full_state_spec)) | dict(spec_leaves(env.full_action_spec))
-        inputs = {path: spec for path, spec in inputs.items() if _is_inexact(spec.dtype)}
-        self.dtypes = {key_of(path): spec.dtype for path, spec in inputs.items()}
+        inputs = {path: spec for path, spec in inputs.items() if _is_inexact(dtype_of(spec))}
+        self.dtypes = {key_of(path): dtype_of(spec) for path, spec in inputs.items()}
         self.widens = any(dtype in NARROW for dtype in self.dtypes.values())
         self._bounds = {path: bounds for path, spec in inputs.items() if (bounds := _inexact_bounds(spec))}
         self._batch_dims = len(env.batch_size)
@@ -100,7 +100,7 @@ def _is_inexact(dtype: torch.dtype | None) -> bool:
 def _inexact_bounds(spec: TensorSpec) -> _Bounds | None:
     """The bounds of a float64 spec, if float32 can't hold them."""
     members = spec.unbind(spec.dim) if isinstance(spec, Stacked) else [spec]
-    if spec.dtype != torch.float64 or -1 in spec.shape or not all(isinstance(each, Bounded) for each in members):
+    if dtype_of(spec) != torch.float64 or -1 in spec.shape or not all(isinstance(each, Bounded) for each in members):
         return None
     if isinstance(spec, Stacked):
         low, high = (torch.stack(ends, spec.dim) for ends in zip(*(each.space for each in members), strict=True))

@@ -6,6 +6,7 @@ from device import CPU, DEVICE
 from kit import Wide, on_host
 from tensordict import TensorDict
 from torchrl import envs
+from torchrl.data import Bounded
 from torchrl.envs import Compose, GymEnv, SerialEnv, TransformedEnv, check_env_specs
 
 from mps_transforms import ObservationNorm, SafeDeviceCast
@@ -150,3 +151,18 @@ def test_a_failed_calibration_names_the_cause_and_changes_nothing(arguments, mes
     with pytest.raises(ValueError, match=message):
         norm.init_stats(**arguments)
     torch.testing.assert_close(norm.state_dict(), before)
+
+
+def test_members_with_unlike_bounds_keep_float64_statistics_and_their_own_bounds():
+    def member(limit):
+        env = Wide()
+        env.observation_spec = env.observation_spec.clone().set(NEAR, Bounded(0, 10 + limit, (2,), dtype=torch.float64))
+        env.action_spec = Bounded(*torch.tensor([[-limit], [limit]], dtype=torch.float64), dtype=torch.float64)
+        return env
+
+    norm, base = ObservationNorm(in_keys=[NEAR]), SerialEnv(2, [lambda: member(0.1), lambda: member(0.3)])
+    env = TransformedEnv(base, Compose(norm, SafeDeviceCast(DEVICE)))
+    norm.init_stats(10)
+    check_env_specs(env)
+    env.step(env.reset().set("action", torch.tensor([[0.1], [0.3]], device=DEVICE)))
+    assert norm.loc.dtype == torch.float64 and [actions[-1].item() for actions in base.actions] == [0.1, 0.3]

@@ -38,7 +38,7 @@ class _Roster:
         return all(t in self.casts for t in self.inverse)
 
 
-class Stack(Compose):
+class Pipeline(Compose):
     """Transforms that are each on their own side of the cast, and so never move as one."""
 
     is_plain_stack = True

@@ -1,0 +1,81 @@
+"""The comparison behind both sweeps: an env through this library against the same env on stock TorchRL's CPU."""
+
+import torch
+from device import DEVICE
+from kit import assert_same, on_host
+from tensordict.nn import TensorDictModuleBase
+from torchrl.envs import check_env_specs
+
+from mps_transforms import SafeDeviceCast, make_collector
+from mps_transforms._transfer.tensors import narrow
+from mps_transforms._transfer.trees import spec_keys, tensor_leaves
+
+STEPS = 12
+
+
+def seeded(env):
+    torch.manual_seed(0)
+    env.set_seed(0)
+    return env
+
+
+def record(stock):
+    """A rollout through resets, and its actions. Drawing them doesn't disturb the random numbers of the env."""
+    actions = []
+
+    def policy(td):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(len(actions))
+            drawn = stock.rand_action(td).select(*stock.full_action_spec.keys(True, True))
+        actions.append(drawn.apply(lambda action: narrow(action).to(action.dtype).clone()))
+        return td.update(actions[-1].clone())
+
+    return seeded(stock).rollout(STEPS, policy, break_when_any_done=False, return_contiguous=False), actions
+
+
+class Replay(TensorDictModuleBase):
+    """Reads every observation, and answers with recorded actions from wherever its weights are."""
+
+    def __init__(self, env, actions):
+        super().__init__()
+        self.in_keys, self.out_keys = spec_keys(env.observation_spec), spec_keys(env.full_action_spec)
+        self.weight = torch.nn.Parameter(torch.ones(1, device=DEVICE))
+        self.actions, self.position = list(map(SafeDeviceCast(DEVICE), actions)), 0
+
+    def forward(self, td):
+        inputs = tensor_leaves(td.select(*self.in_keys, strict=False)).values()
+        assert all(leaf.device == self.weight.device for leaf in inputs)
+        self.position += 1
+        return td.update(self.actions[(self.position - 1) % STEPS].clone())
+
+
+def assert_matches_stock(make_stock, make_ours):
+    stock = make_stock()
+    expected, actions = record(stock)
+    try:
+        check_env_specs(stock)
+        specs_are_true = True
+    except (AssertionError, KeyError):
+        specs_are_true = False  # Some stock transforms don't describe what they do.
+    stock.close(raise_if_closed=False)
+
+    def compare(data):
+        assert all(leaf.device == DEVICE for leaf in tensor_leaves(data).values())
+        data = on_host(data).exclude("collector")
+        for ours, theirs in zip(data.unbind(-1)[:-1], expected.unbind(-1)[:-1], strict=True):
+            # A rollout's last step skips the hooks that a collector's runs, and a collector drops private keys.
+            shared = [key for key in theirs.keys(True, True) if "'_" not in repr(key)]
+            assert_same(ours.select(*shared), theirs.select(*shared))
+
+    env = make_ours()
+    compare(seeded(env).rollout(STEPS, Replay(env, actions), break_when_any_done=False, return_contiguous=False))
+    if specs_are_true:
+        check_env_specs(env)
+    env.close(raise_if_closed=False)
+    for act_on in ("cpu", "device"):
+        policy = Replay(env := make_ours(), actions)
+        options = {"frames_per_batch": STEPS * env.batch_size.numel(), "use_buffers": None if specs_are_true else False}
+        collector = make_collector(seeded(env), policy, act_on=act_on, **options)
+        policy.position = 0  # The collector has tried the policy once.
+        compare(collector.next())
+        collector.shutdown()
