@@ -1,0 +1,52 @@
+"""Every Python block of the README and the manual runs as written."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from mps_transforms._cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    """The source of each Python block, padded so that a traceback gives the page's own line numbers."""
+    text = page.read_text(encoding="utf-8")
+    found = re.finditer(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in found]
+
+
+def case(page):
+    source = "".join(blocks(page))
+    marks = [pytest.mark.only_on("mps")] if re.search(r"""["']mps["':]""", source) else []
+    marks += [pytest.mark.xdist_group("ray")] if 'backend="ray"' in source else []
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.usefixtures("start_method")
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page)])
+def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    if page.name == "README.md":
+        assert main(["ppo", "--frames", "128"]) == 0  # It loads the checkpoint of a run.
+    namespace = {"__name__": "__main__"}
+    for source in blocks(page):
+        exec(compile(source, str(page), "exec"), namespace)
+    assert any(getattr(value, "__module__", "").startswith("mps_transforms") for value in namespace.values())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_python_block_is_fenced_in_a_way_that_escapes_the_run(page):
+    fences = re.findall(r"^[ >]*(?:```+|~~~+) *py", page.read_text(encoding="utf-8"), re.MULTILINE | re.IGNORECASE)
+    assert len(fences) == len(blocks(page))
+
+
+def test_the_architecture_page_names_every_folder_and_only_modules_that_exist():
+    text, package = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"), ROOT / "mps_transforms"
+    rows = dict(re.findall(r"^\| `(_\w+)` \|(.*)", text, re.MULTILINE))
+    assert set(rows) == {path.parent.name for path in package.glob("*/__init__.py")}
+    named = [package / folder / name for folder, row in rows.items() for name in re.findall(r"`(\w+\.py)`", row)]
+    assert [path for path in named if not path.is_file()] == []
