@@ -1,4 +1,6 @@
-"""Whole PPO runs, one after another on one thread: stock TorchRL, and `mps-transforms ppo` on the CPU and on `mps`.
+"""Whole PPO runs: stock TorchRL, and `mps-transforms ppo` on the CPU and on `mps`.
+
+The three runs of a seed share one core at the same time, so a change in the machine's load touches all alike.
 
 usage: python benchmarks/training.py [--seeds 0 1 2] [--frames 50000]
 """
@@ -11,20 +13,22 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 
+STOCK = "Stock TorchRL, CPU"
 
-def measure(command):
+
+def start(*command):
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=variables)
+
+
+def finish(process):
     """The program's last number, its processor time in seconds and its peak memory in MiB."""
-    variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
-    process = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=variables)
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"{command} failed")
-    return (
-        float(output.split()[-1]),
-        usage.ru_utime + usage.ru_stime,
-        usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
-    )
+        raise SystemExit(f"{process.args} failed")
+    memory = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return float(output.split()[-1]), usage.ru_utime + usage.ru_stime, memory
 
 
 def main():
@@ -32,21 +36,22 @@ def main():
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     parser.add_argument("--frames", default="50000")
     args = parser.parse_args()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     results = {}
-    with tempfile.TemporaryDirectory() as out:
-        for seed in args.seeds:
-            ours = ["-m", "mps_transforms", "ppo", "--seed", seed, "--frames", args.frames, "--out", out, "--overwrite"]
-            for name, command in {
-                "Stock TorchRL, CPU": [str(Path(__file__).with_name("stock_ppo.py")), seed, args.frames],
-                "`ppo --device cpu`": [*ours, "--device", "cpu"],
-                "`ppo --device mps`": [*ours, "--device", "mps"],
-            }.items():
-                results.setdefault(name, []).append(measure(command))
+    for seed in args.seeds:
+        with tempfile.TemporaryDirectory() as out:
+            runs = {STOCK: start(str(Path(__file__).with_name("stock_ppo.py")), seed, args.frames)}
+            for device in ("cpu", "mps"):
+                options = "--seed", seed, "--frames", args.frames, "--device", device, "--out", f"{out}/{device}"
+                runs[f"`ppo --device {device}`"] = start("-m", "mps_transforms", "ppo", *options)
+            for name, process in runs.items():
+                results.setdefault(name, []).append(finish(process))
                 print(name, seed, results[name][-1], file=sys.stderr, flush=True)
-    _, stock_seconds, stock_memory = map(mean, zip(*results["Stock TorchRL, CPU"], strict=True))
+    _, stock_seconds, stock_memory = map(mean, zip(*results[STOCK], strict=True))
     print("| Run | Final return by seed | Mean | Seconds by seed | Speed | Peak MiB |\n" + "| --- " * 6 + "|")
-    for name, runs in results.items():
-        returns, seconds, memory = zip(*runs, strict=True)
+    for name, measured in results.items():
+        returns, seconds, memory = zip(*measured, strict=True)
         print(
             f"| {name} | {', '.join(f'{value:.0f}' for value in returns)} | {mean(returns):.0f} "
             f"| {', '.join(f'{value:.0f}' for value in seconds)} | {stock_seconds / mean(seconds):.2f}× "

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._dynamo
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase, ParallelEnv, Transform, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
@@ -73,6 +74,11 @@ def batch_options(env: BatchedEnvBase) -> dict[str, Any]:
     return options
 
 
+def holds_recent_frames(name: str) -> bool:
+    """Whether a state dict's entry is only what `CatFrames` or `TimeMaxPool` remembers of the episode."""
+    return "_cat_buffers" in name or "_maxpool_buffer" in name
+
+
 def match_running_stats(norm: VecNormV2) -> None:
     """Give running statistics the dtype of their data, which is wider once a `DoubleToFloat` has given way."""
     if norm.stateful and norm._loc is not None:
@@ -81,6 +87,11 @@ def match_running_stats(norm: VecNormV2) -> None:
             for key, value in list(stats.items(True, True)):
                 if data[key].is_floating_point() and data[key].dtype != value.dtype:
                     stats.unlock_().set(key, value.to(data[key].dtype))
+
+
+def is_compiled(value: object) -> bool:
+    """Whether `value` came from `torch.compile` or `torch.jit`. The class of the first has no public name."""
+    return isinstance(value, torch._dynamo.OptimizedModule | torch.jit.ScriptModule)
 
 
 def as_policy(policy: Any, env: EnvBase) -> Any:

@@ -47,8 +47,7 @@ class Pipeline(Compose):
 
     @property
     def roster(self) -> _Roster:
-        # The length too, because Compose empties its cache before it adds a transform.
-        if self._roster is None or len(self._roster.all) != len(self._modules["transforms"]):
+        if self._roster is None:
             self._roster = _Roster(list(self.transforms))
         return self._roster
 
@@ -58,6 +57,12 @@ class Pipeline(Compose):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         return self
+
+    def append(self, transform: Any) -> None:
+        self.container.append_transform(transform)
+
+    def insert(self, index: int, transform: Any) -> None:
+        self.container.insert_transform(index, transform)
 
     def transform_env_device(self, device: torch.device | None) -> torch.device | None:
         for transform in self.roster.device:

@@ -17,11 +17,12 @@ from .._transfer.devices import DeviceLike
 from .._transfer.trees import spec_keys, unknown_key
 from .._transforms.calibration import Dims
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
-from .._transforms.norm import calibrate, normalisers, restored_on_error
+from .._transforms.norm import calibrate, normalisers
 from .._transforms.simulator_side import env_of, flatten, home_of
 from .adoption import as_transforms, duplicate, place, release
 from .ordering import arrange
 from .simulator import in_worker, unwrap
+from .state import load_state, state_of
 from .stepping import CastEnv
 
 
@@ -90,10 +91,19 @@ class ReadyEnv(CastEnv):
         self.empty_cache()
         return self
 
+    def state_dict(self, **kwargs: Any) -> dict[str, Any]:
+        """The state of the transforms, statistics included."""
+        return state_of(self.transform, **kwargs)
+
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load the state of the transforms. On an error the statistics stay as they were."""
-        with restored_on_error(normalisers(flatten(self.transform))):
-            self.transform.load_state_dict(state_dict, **kwargs)
+        load_state(self.transform, state_dict, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "transform" and self.transform is not None:
+            self._install(as_transforms([value]), self._new_cast(self._cast.device))
+        else:
+            super().__setattr__(name, value)
 
     def _new_cast(self, device: DeviceLike) -> DeviceCast:
         cast = self._cast

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,12 +76,20 @@ def settle(simulator: EnvBase) -> EnvBase:
 
 def batch_recipe(env: BatchedEnvBase) -> Callable[[], EnvBase]:
     """A function that builds `env` again, with its members on the CPU."""
-    hosted = {id(make): make for make in env.create_env_fn}
-    for key, make in hosted.items() if _members_on_device(env) else ():
-        is_creator = isinstance(make, EnvCreator)
-        hosted[key] = EnvCreator(OnHost(make.create_env_fn), make.create_env_kwargs) if is_creator else OnHost(make)
-    cls, members, options = type(env), [hosted[id(make)] for make in env.create_env_fn], _upstream.batch_options(env)
+    members = _on_host(env.create_env_fn) if _members_on_device(env) else env.create_env_fn
+    cls, options = type(env), _upstream.batch_options(env)
     return lambda: cls(len(members), members, **options)
+
+
+def _on_host(functions: Sequence[Any]) -> list[Any]:
+    """`functions`, each building on the CPU. One that is listed twice stays one, which TorchRL takes for like envs."""
+    hosted = {
+        make: EnvCreator(OnHost(make.create_env_fn), make.create_env_kwargs)
+        if isinstance(make, EnvCreator)
+        else OnHost(make)
+        for make in set(functions)
+    }
+    return [hosted[make] for make in functions]
 
 
 class OnHost:
@@ -93,6 +101,10 @@ class OnHost:
     def __call__(self, **kwargs: Any) -> EnvBase:
         with _DevicesMeanCPU():
             env = make_env(self.make(**kwargs))
+            if isinstance(batch := unwrap(env)[0], BatchedEnvBase):
+                # Its members are built later, or in other processes, and so outside this block.
+                batch.close(raise_if_closed=False)
+                batch.create_env_fn = _on_host(batch.create_env_fn)
         return env if _is_host(env.device) else env.to(CPU)
 
 

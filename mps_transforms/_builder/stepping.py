@@ -8,6 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
+from .._transfer.tensors import keep_until_wait
 from .._transfer.trees import key_of, tensor_leaves
 from .._transforms.casts import DeviceCast, is_partial
 from .pipeline import Pipeline
@@ -19,7 +20,7 @@ class CastEnv(TransformedEnv):
     def __init__(self, base_env: EnvBase) -> None:
         super().__init__(base_env, Pipeline())
         # Every step reads these a dozen times, and Module.__getattr__ is slow.
-        vars(self).update(base_env=self.base_env, _transform=self.transform)
+        self.__dict__.update(base_env=self.base_env, _transform=self.transform)
 
     @property
     def _cast(self) -> DeviceCast:
@@ -33,6 +34,20 @@ class CastEnv(TransformedEnv):
         data = cast.parent.rand_action(None if tensordict is None else cast._inv_call(tensordict.copy()))
         actions = cast._to_device(data.select(*self.action_keys), lambda path: True)
         return actions if tensordict is None else tensordict.update(actions)
+
+    def fake_tensordict(self) -> TensorDictBase:
+        fake = super().fake_tensordict()
+        if self._cast.device.type == "mps":  # A stock collector uploads this without blocking, and then drops it.
+            keep_until_wait(leaf for leaf in tensor_leaves(fake).values() if leaf.is_cpu)
+        return fake
+
+    def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
+        if kwargs.get("break_when_all_done") and self.batch_size and self.device is None and self._cast._moves():
+            raise ValueError(
+                "break_when_all_done=True pads all leaves with one mask, so they must be on one device. "
+                "Build the env without keys=, or pass break_when_any_done=False."
+            )
+        return super().rollout(*args, **kwargs)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """TorchRL's step, without its handling of partial steps, presets and missing flags where there are none."""
@@ -79,7 +94,7 @@ class CastEnv(TransformedEnv):
         return True
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        flags = vars(self._cast)  # Module.__setattr__ is slow.
+        flags = self._cast.__dict__  # Module.__setattr__ is slow.
         flags["_merged_on_host"] = True
         try:
             return super().reset(tensordict, **kwargs)

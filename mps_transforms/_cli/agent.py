@@ -44,8 +44,11 @@ def make_env(name: str, device: torch.device, count: int = 1, seed: int = 0, sta
     transforms = [RewardSum()]
     if not observation.dtype.is_floating_point:
         transforms.append(DTypeCastTransform(observation.dtype, torch.float32, in_keys=["observation"]))
+    flat = [gymnasium.wrappers.FlattenObservation] if isinstance(env.observation_space, gymnasium.spaces.Box) else []
     # Gymnasium's vector env steps its members in a fraction of a SerialEnv's time.
-    simulator = env if count == 1 else mps_ready(gymnasium.make_vec(name.strip(), count, "sync"), device=device)
+    simulator = (
+        env if count == 1 else mps_ready(gymnasium.make_vec(name.strip(), count, "sync", wrappers=flat), device=device)
+    )
     simulator.set_seed(seed)
     return mps_ready(simulator, *transforms, device=device, normalize=True, stats_frames=stats_frames)
 
@@ -88,9 +91,10 @@ class Agent:
         """Train on one batch, `progress` of the way through the run, and return the last loss."""
         self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 + math.cos(math.pi * progress)) / 2
         size = min(MINIBATCH, batch.numel())
+        outcomes = self.to_cpu(batch.select(*(("next", key) for key in ("reward", "done", "terminated"))))
         for _ in range(EPOCHS):
             frames = batch.select("observation", "action", *self.actor.log_prob_keys)
-            frames = frames.update(self._targets(batch)).reshape(-1)
+            frames = frames.update(self._targets(batch, outcomes)).reshape(-1)
             order = torch.randperm(len(frames), device=frames.device)
             for indices in order[: len(frames) // size * size].view(-1, size):
                 losses = self.loss(frames[indices])
@@ -102,12 +106,16 @@ class Agent:
         return loss.item()
 
     @torch.no_grad()
-    def _targets(self, batch: TensorDictBase) -> TensorDictBase:
+    def _targets(self, batch: TensorDictBase, outcomes: TensorDictBase) -> TensorDictBase:
         """Advantages by the current critic. GAE's shapes vary with the episodes, which suits the CPU and not MPS."""
-        values = batch.select(*(("next", key) for key in ("reward", "done", "terminated")))
-        values["state_value"] = self.critic.module(batch["observation"])
-        values["next", "state_value"] = self.critic.module(batch["next", "observation"])
-        return self.to_device(self.advantage(self.to_cpu(values)).select("advantage", "value_target"))
+        # The next state is the following frame's, except where a time limit or the batch's end cuts an episode.
+        cut = (outcomes["next", "done"] & ~outcomes["next", "terminated"]).squeeze(-1)
+        cut[..., -1] = True
+        inputs = torch.cat([batch["observation"].flatten(0, -2), batch["next", "observation"][cut]])
+        values, at_cuts = self.critic.module(inputs).cpu().split([cut.numel(), len(inputs) - cut.numel()])
+        outcomes["state_value"] = values.view(*cut.shape, 1)
+        outcomes["next", "state_value"] = outcomes["state_value"].roll(-1, -2).index_put([cut], at_cuts)
+        return self.to_device(self.advantage(outcomes.copy()).select("advantage", "value_target"))
 
     @torch.no_grad()
     def evaluate(self, env: EnvBase, episodes: int = 10, max_steps: int = 10_000) -> float:

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import check, ppo
+from . import bench, check, ppo
 
-_COMMANDS = {"ppo": ppo, "check": check}
+_COMMANDS = {"ppo": ppo, "check": check, "bench": bench}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,6 +6,7 @@ import argparse
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if args.compile and args.act_on != "cpu":
         raise ValueError("--compile compiles the CPU actor. Leave it out, or use --act-on cpu.")
     folder = RunFolder(args.out, resume=args.resume, overwrite=args.overwrite)
-    saved = folder.load() if args.resume else {"settings": _DEFAULTS, "frames": 0, "metrics": []}
+    saved: dict[str, Any] = folder.load() if args.resume else {"settings": _DEFAULTS, "frames": 0, "metrics": []}
     settings = saved["settings"] | {name: value for name in _DEFAULTS if (value := getattr(args, name)) is not None}
     if args.resume and settings["env"] != saved["settings"]["env"]:
         raise ValueError(f"{folder.path} trained on {saved['settings']['env']}. Leave --env out, or start a new run.")
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         env,
         agent.actor,
         act_on=args.act_on,
-        frames_per_batch=max(2, math.ceil(min(FRAMES_PER_BATCH, total) / members)) * members,
+        frames_per_batch=max(2, math.ceil(min(FRAMES_PER_BATCH, total - frames) / members)) * members,
         num_collectors=settings["workers"] or None,
         compile_policy=args.compile,
     )

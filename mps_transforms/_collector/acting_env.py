@@ -15,6 +15,7 @@ from .._builder.adoption import as_transforms, place
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import is_misplaced, unwrap
+from .._builder.state import load_state, state_of
 from .._transfer.devices import CPU, DeviceLike, is_on_device
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.simulator_side import home_of
@@ -24,8 +25,6 @@ _open: weakref.WeakSet[ActingEnv] = weakref.WeakSet()
 
 def usable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
     """`env` itself if a collector can share its transforms as they are, and else `mps_ready(env)`."""
-    if isinstance(env, ReadyEnv) and isinstance(env.transform[-1], DeviceCast):
-        return env
     if type(env) is TransformedEnv:
         simulator, transforms = unwrap(env)
         elsewhere = any(isinstance(t, DeviceCast | envs.DeviceCastTransform) for t in transforms)
@@ -51,7 +50,7 @@ class ActingEnv(ReadyEnv):
 
     def __init__(self, owner: TransformedEnv, cast: DeviceCast) -> None:
         super().__init__(unwrap(owner)[0])
-        vars(self).update(owner=owner, _acting_cast=cast, _extra=[], _borrowed=None, _lent=False)
+        self.__dict__.update(owner=owner, _acting_cast=cast, _extra=[], _borrowed=None, _lent=False)
         self._follow_owner()
         _open.add(self)
 
@@ -74,20 +73,20 @@ class ActingEnv(ReadyEnv):
             return
         self._follow_owner()
         holders = [(transform, _upstream.holder(transform)) for transform in self._borrowed]
-        vars(self)["_lent"] = True
+        self.__dict__["_lent"] = True
         try:
             for transform, _ in holders:
                 _upstream.set_holder(transform, self.transform)
             yield
         finally:
-            vars(self)["_lent"] = False
+            self.__dict__["_lent"] = False
             for transform, holder in holders:
                 _upstream.set_holder(transform, holder)
 
     def _follow_owner(self, force: bool = False) -> None:
         before, after = split_at_cast(self.owner)
         if force or self._borrowed != before + after:
-            vars(self)["_borrowed"] = before + after
+            self.__dict__["_borrowed"] = before + after
             own = [*self._extra, self._acting_cast]
             self._hold([*before, *own, *after], own)
 
@@ -98,8 +97,11 @@ class ActingEnv(ReadyEnv):
         self._follow_owner(force=True)
         return self
 
+    def state_dict(self, **kwargs: Any) -> dict[str, Any]:
+        return state_of(self.owner.transform, **kwargs)
+
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
-        self.owner.load_state_dict(state_dict, **kwargs)
+        load_state(self.owner.transform, state_dict, **kwargs)
         self.empty_cache()
 
     def close(self, *, raise_if_closed: bool = True) -> None:

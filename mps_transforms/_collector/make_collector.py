@@ -83,6 +83,7 @@ def make_collector(
         return _with_workers(Parent(acting, mirror, functions), backend, sync, kwargs)
 
     _limit_episodes(acting, kwargs.pop("max_frames_per_traj", None))
+    kwargs.pop("update_at_each_batch", None)
     # Delivery has already given the batch memory of its own, so TorchRL needn't clone it.
     kwargs.update(no_cuda_sync=True, return_same_td=not stays_on_cpu)
     return LocalCollector(acting, policy, mirror, **kwargs)

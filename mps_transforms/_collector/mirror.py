@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import move
 from . import object_graph as graph
@@ -83,6 +84,11 @@ class Mirror:
     def _follow(self) -> Any:
         bound = graph.device_bound(self.policy)
         bound = bound or ({id(self.policy): self.policy} if self._twins else {})  # It was moved to the CPU.
+        if any(map(_upstream.is_compiled, bound.values())):
+            raise ValueError(
+                "A compiled or scripted module on the device can't be copied to the CPU. Pass the plain module "
+                "with compile_policy=True, or pass act_on='device'."
+            )
         earlier, self._twins, self._given = self._twins, {}, {}
         tensors = [node for node in bound.values() if isinstance(node, Tensor)]
         self._device = tensors[0].device if tensors else CPU

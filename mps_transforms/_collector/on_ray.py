@@ -47,12 +47,13 @@ class RayWorkers(RayCollector):
             for_workers["postproc"] = kwargs.pop("postproc", None)
         kwargs["collector_kwargs"] = for_workers | kwargs.get("collector_kwargs", {})
         kwargs.setdefault("remote_configs", {"num_cpus": 1})
-        kwargs.update(collector_class=WorkerCollector, update_after_each_batch=True, weight_sync_schemes={})
+        kwargs.update(collector_class=WorkerCollector, update_after_each_batch=not sync, weight_sync_schemes={})
         config = {
             name: value for name, value in (kwargs.pop("ray_init_config", None) or {}).items() if value is not None
         }
         joins = ray.is_initialized() or config.get("address", os.environ.get("RAY_ADDRESS", "local")) != "local"
-        with contextlib.nullcontext({}) if joins else local_ray(len(recipes)) as local:
+        with contextlib.ExitStack() as starting:
+            local = {} if joins else starting.enter_context(local_ray(len(recipes)))
             super().__init__(
                 recipes,
                 torch.nn.Module(),  # The recipes hold the policy; TorchRL warns if it isn't given a module.
@@ -67,25 +68,26 @@ class RayWorkers(RayCollector):
         self._weight_sync_initialized = True
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **given: Any) -> None:
-        """Send the current weights, which happens before every batch anyway."""
+        """Not needed, since every batch starts with current weights. Weights given here go into the policy."""
         for weights in (policy_or_weights, given.get("weights"), given.get("policy")):
             self._parent.load_weights(weights)
+        if isinstance(worker_ids, int):  # From TorchRL's asynchronous loop, for the worker that is idle.
+            self._send([self.remote_collectors[worker_ids]])
+        else:
+            self._parent.version += 1
+
+    def _send(self, workers: list[Any]) -> None:
         update = ray.put(self._parent.update())
-        chosen = (
-            range(self.num_collectors)
-            if worker_ids is None
-            else [worker_ids]
-            if isinstance(worker_ids, int)
-            else worker_ids
-        )
-        ray.get([self.remote_collectors[index].follow.remote(update) for index in chosen])
+        ray.get([worker.follow.remote(update) for worker in workers])
 
     def iterator(self) -> Iterator[TensorDictBase]:
         try:
-            self.update_policy_weights_()
+            self._send(self.remote_collectors)
             for batch in super().iterator():
                 self._batches += 1
                 yield batch
+                if not self.update_after_each_batch:
+                    self._send(self.remote_collectors)
         except ray.exceptions.RayActorError as error:
             actors = [_upstream.ray_actor_id(actor) for actor in self.remote_collectors]
             index = actors.index(error.actor_id) if error.actor_id in actors else "?"

@@ -17,7 +17,7 @@ from torchrl import envs
 from .acting_env import ActingEnv, split_at_cast
 from .delivery import portable
 from .mirror import Mirror
-from .worker import Recipe, dumps, pickled_env, statistics_of, weights_of
+from .worker import Recipe, Update, dumps, pickled_env, statistics_of, weights_of
 
 
 class Parent:
@@ -28,6 +28,7 @@ class Parent:
         self._transforms = split_at_cast(env.owner)[0]
         self._statistics = copy.deepcopy(statistics_of(self._transforms))
         self._revision = 0
+        self.version = 0  # As in TorchRL, the count of calls to `update_policy_weights_`.
         self._settings = self._unfollowed()
         for transform in self._transforms:
             if isinstance(transform, envs.VecNormV2 | envs.VecNorm) and not transform.frozen:
@@ -47,7 +48,7 @@ class Parent:
             for function, seed in zip(self._functions, seeds, strict=True)
         ]
 
-    def update(self) -> dict[str, Any]:
+    def update(self) -> Update:
         """What a worker's `follow` takes. It warns of changes that aren't in there."""
         self.mirror.pull()
         settings, self._settings = self._settings, self._unfollowed()
@@ -62,7 +63,7 @@ class Parent:
                 "Keep the value in a buffer, or make a new collector.",
                 stacklevel=2,
             )
-        return {"weights": weights_of(self.mirror.actor), "statistics": self._statistics, "revision": self._revision}
+        return Update(weights_of(self.mirror.actor), self.version, self._statistics, self._revision)
 
     def load_weights(self, weights: Any) -> None:
         """Put `weights`, as `update_policy_weights_` takes them, into the policy."""
@@ -79,7 +80,7 @@ class Parent:
 
     def state_dict(self, frames: int, batches: int) -> dict[str, Any]:
         """The state in the form of a single-process collector's, so that either loads the other's."""
-        state = {"env_state_dict": self.env.owner.state_dict(), "frames": int(frames), "iter": batches - 1}
+        state = {"env_state_dict": self.env.state_dict(), "frames": int(frames), "iter": batches - 1}
         if isinstance(self.mirror.policy, nn.Module):
             state["policy_state_dict"] = self.mirror.policy.state_dict()
         return portable(state)

@@ -23,7 +23,8 @@ def input_keys(policy: Any, env: EnvBase, check: bool) -> list[NestedKey] | None
     if not hasattr(policy, "in_keys"):
         return None
     known = spec_keys(env.observation_spec, env.full_done_spec, env.full_state_spec, env.full_action_spec)
-    keys = []
+    # Exploration modules read `is_init` without saying so.
+    keys = [key for key in known if path_of(key)[-1] == "is_init"]
     for key in policy.in_keys:
         if any(path_of(name)[: len(path_of(key))] == path_of(key) for name in known):
             keys.append(key)
@@ -57,8 +58,9 @@ def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
         ):
             raise
         raise RuntimeError(
-            "The policy's CPU copy still reaches the device, through a closure, a global, or a compiled or scripted "
-            f"module. Pass act_on='device', or keep those tensors as attributes of a module. The error was: {error}"
+            "The policy's CPU copy still reaches the device, through a closure or a global, or because the policy "
+            "was moved after make_collector. Pass act_on='device', or keep those tensors in a module. "
+            f"The error was: {error}"
         ) from error
 
 

@@ -8,6 +8,7 @@ import functools
 import tempfile
 import weakref
 from collections.abc import Iterator
+from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class _ProcessCollector(MultiCollector):
         self._at_exit = functools.partial(_shut_down, weakref.ref(self))
         atexit.register(self._at_exit)
         # The recipes hold the policy. A factory tells TorchRL that the workers have one, and that it needn't sync it.
-        kwargs.update(collector_class=WorkerCollector, policy_factory=dict, update_at_each_batch=True)
+        kwargs.update(collector_class=WorkerCollector, policy_factory=dict)
         super().__init__(parent.recipes(self._folder), **kwargs)
 
     def _publish(self) -> None:
@@ -45,6 +46,8 @@ class _ProcessCollector(MultiCollector):
         """Send the current weights, which happens before every batch anyway. Call it after `start()`."""
         for given in (policy_or_weights, weights, policy):
             self._parent.load_weights(given)
+        self._parent.version += 1
+        self.increment_version()
         self._publish()
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -56,10 +59,17 @@ class _ProcessCollector(MultiCollector):
 
     def iterator(self) -> Iterator[TensorDictBase]:
         try:
-            yield from super().iterator()
+            self._publish()
+            for batch in super().iterator():
+                yield batch
+                self._publish()
         except (RuntimeError, EOFError, OSError) as error:
             for report in sorted(self._folder.glob("*.error")):
                 raise RuntimeError(report.read_text()) from error
+            if not isinstance(error, RuntimeError):  # A pipe broke before TorchRL saw that its worker was dead.
+                ended = connection.wait([worker.sentinel for worker in self.procs], timeout=2)
+                for index in (index for index, worker in enumerate(self.procs) if worker.sentinel in ended):
+                    raise RuntimeError(f"Collector worker {index} died.") from error
             raise
 
     def next(self) -> TensorDictBase | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -21,6 +21,8 @@ from .policy import naming_act_on
 
 class LocalCollector(Collector):
     """Collects from `env` with `mirror`'s actor or, without a mirror, with `policy` itself."""
+
+    pre_collect_hook: Callable[[], None] | None
 
     def __init__(self, env: ActingEnv, policy: Any, mirror: Mirror | None = None, **kwargs: Any) -> None:
         self._acting_env, self._mirror = env, mirror or Mirror(None)
@@ -75,7 +77,7 @@ class LocalCollector(Collector):
     def state_dict(self) -> dict[str, Any]:
         """The current weights, statistics and counters, on the CPU."""
         self._mirror.pull()
-        return portable(super().state_dict() | {"env_state_dict": self._acting_env.owner.state_dict()})
+        return portable(super().state_dict() | {"env_state_dict": self._acting_env.state_dict()})
 
     def load_state_dict(self, state_dict: dict[str, Any], **kwargs: Any) -> None:
         """Load weights into the policy, statistics into the env, and the counters."""

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -23,6 +23,7 @@ from .._builder.adoption import duplicate
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import OnHost, batch_recipe, in_worker, make_env, unwrap
+from .._builder.state import state_of
 from .._transfer.devices import CPU, is_on_device
 from .acting_env import split_at_cast
 
@@ -37,12 +38,21 @@ def weights_of(policy: Any) -> dict[str, Tensor]:
 
 
 def statistics_of(transforms: list[Transform]) -> list[dict[str, Any]]:
-    """The state of each transform that has any. What a transform only remembers of the last steps isn't state."""
-    return [transform.state_dict() for transform in _stateful(transforms)]
+    """The state of each transform that has any."""
+    return [state_of(transform) for transform in _stateful(transforms)]
 
 
 def _stateful(transforms: list[Transform]) -> list[Transform]:
-    return [t for t in transforms if any("cat_buffers" not in name for name in t.state_dict())]
+    return [t for t in transforms if state_of(t)]
+
+
+class Update(NamedTuple):
+    """What a worker follows."""
+
+    weights: dict[str, Tensor]
+    version: int
+    statistics: list[dict[str, Any]]
+    revision: int  # Of the statistics, which a worker takes only when they have changed.
 
 
 @dataclass
@@ -113,7 +123,7 @@ class WorkerCollector(Collector):
                 in_worker.reset(token)
             self._followed = _stateful(split_at_cast(env)[0])
             self._actor = cloudpickle.loads(recipe.policy)
-            self.follow({"weights": {}, "statistics": recipe.statistics, "revision": 0})
+            self.follow(Update({}, 0, recipe.statistics, 0))
             env.set_seed(recipe.seed)
             _seed_generators(recipe.seed)
             kwargs.update(policy=self._actor, policy_factory=None, no_cuda_sync=True)
@@ -129,14 +139,16 @@ class WorkerCollector(Collector):
                 (self._recipe.folder / f"{index}.error").write_text(report)
             raise RuntimeError(report) from error
 
-    def follow(self, update: dict[str, Any]) -> None:
+    def follow(self, update: Update) -> None:
         """Take the parent's weights, and its statistics if they have changed."""
         own = weights_of(self._actor)
-        for name, value in update["weights"].items():
+        for name, value in update.weights.items():
             own[name].copy_(value)
-        if update["revision"] != self._revision:
-            self._revision = update["revision"]
-            for transform, state in zip(self._followed, update["statistics"], strict=True):
+        if getattr(self, "policy_version_tracker", None) is not None:
+            self.policy_version_tracker.version = update.version
+        if update.revision != self._revision:
+            self._revision = update.revision
+            for transform, state in zip(self._followed, update.statistics, strict=True):
                 transform.load_state_dict(state)
 
     def rollout(self) -> TensorDictBase:

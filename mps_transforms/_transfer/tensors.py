@@ -91,6 +91,12 @@ def conform(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (tensor if tensor.device == device else move([tensor], device)[0]).to(dtype)
 
 
+def keep_until_wait(tensors: Iterable[Tensor]) -> None:
+    """Keep `tensors` alive for an upload that other code starts and doesn't wait for."""
+    for tensor in tensors:
+        _in_flight.hold(tensor)
+
+
 def _pack(tensors: list[Tensor]) -> Tensor:
     if len(tensors) > 1:
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -104,8 +110,7 @@ def _pack(tensors: list[Tensor]) -> Tensor:
 def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
     arrived = [pack.to(device, non_blocking=pack.is_cpu) for pack in packs]
     if device.type == "mps":
-        for pack in packs:
-            _in_flight.hold(pack)
+        keep_until_wait(packs)
         if _in_flight.full():  # Always so for a tensor that was too large to copy, and that its owner may change.
             _wait([device])
     return arrived

@@ -32,8 +32,10 @@ def path_of(key: NestedKey) -> tuple[str, ...]:
 
 def unknown_key(who: str, key: NestedKey, known: Iterable[NestedKey]) -> ValueError:
     """The error for a key that isn't there."""
-    listed = ", ".join(sorted({repr(name) for name in known}))
-    return ValueError(f"{who} asks for the key {key!r}, which doesn't exist. Use one of: {listed}.")
+    known = set(known)
+    listed = ", ".join(sorted(map(repr, known)))
+    hint = " A tuple is one nested key; several keys go in a list." if known.issuperset(path_of(key)) else ""
+    return ValueError(f"{who} asks for the key {key!r}, which doesn't exist. Use one of: {listed}.{hint}")
 
 
 def tensor_leaves(data: Any, path: Path = ()) -> dict[Path, Tensor]:

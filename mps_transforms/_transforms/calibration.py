@@ -22,7 +22,7 @@ def check_frames(name: str, frames: object) -> int:
     """`frames` as an integer that is enough for a standard deviation."""
     if not isinstance(frames, Real) or not math.isfinite(frames) or frames % 1 or frames < 2:
         raise ValueError(f"{name}={frames!r} can't give a standard deviation. Use a whole number of at least 2.")
-    return math.floor(frames)
+    return int(float(frames))
 
 
 class Moments:
@@ -35,6 +35,7 @@ class Moments:
         self.key = unravel_key(key)
         self._time, self._reduce_dim, self._keep_dims = batch_dims, reduce_dim, keep_dims
         self.count = 0
+        self._mean = self._squares = torch.zeros((), dtype=torch.float64)
 
     def add(self, value: Tensor) -> None:
         """Take in one step."""
@@ -77,7 +78,6 @@ class Moments:
         # A pooled dimension after a feature stays as size 1, or the statistics would line up with the wrong axis.
         first_feature = min(set(range(ndim)) - asked | kept - {self._time}, default=ndim)
         self._dropped = [dim for dim in self._pooled if dim < first_feature or dim == self._time]
-        self._mean = self._squares = torch.zeros((), dtype=torch.float64)
 
     def _dims(self, name: str, dims: int | Sequence[int], ndim: int) -> set[int]:
         listed = [dims] if isinstance(dims, int) else dims

@@ -36,6 +36,12 @@ class DeviceCast(Transform):
     invertible = True
     enable_inv_on_reset = True
 
+    # Worked out from the env when first needed, and forgotten when the env changes.
+    _simulator_side: SimulatorSide | None
+    _followed: bool | None
+    _data_device: torch.device | None
+    _sources: WeakTensorKeyDictionary  # For each leaf that crossed since the last action: its version and its source.
+
     def __init__(self, device: DeviceLike | None, keys: Sequence[NestedKey] = ()) -> None:
         super().__init__(in_keys=list(keys), out_keys=list(keys))
         self.device = resolve_device(device)
@@ -72,12 +78,13 @@ class DeviceCast(Transform):
         side = self._side()
         if side is None:  # In a replay buffer, what is written is left alone.
             return tensordict
-        if not self._moves() and not side.widens and tensordict.device in (side.device, side.home, None):
+        skips = "_step" in tensordict  # A member that skips a step answers with its last outputs.
+        if not (self._moves() or side.widens or skips) and tensordict.device in (side.device, side.home, None):
             return tensordict
         leaves = tensor_leaves(tensordict)
         # The actor may write into one action buffer through `.data`, which no version counter sees.
         fetched = self._fetch(leaves, side.home, stale=side.action_keys)
-        restored = {path: side.restore(path, tensor) for path, tensor in fetched.items()}
+        restored = {path: side.restore(path, tensor, skips) for path, tensor in fetched.items()}
         return with_leaves(tensordict, restored, side.device)
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
@@ -181,8 +188,7 @@ class DeviceCast(Transform):
         return self._followed
 
     def _forget(self) -> None:
-        self._simulator_side: SimulatorSide | None = None
-        self._followed: bool | None = None
+        self._simulator_side = self._followed = None
         self._sources = WeakTensorKeyDictionary()
         self._data_device = self.transform_env_device(None)
 

@@ -135,7 +135,7 @@ class ObservationNorm(envs.ObservationNorm):
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         names = ("standard_normal", "loc", "scale")
-        state = {name: state_dict.get(prefix + name) for name in names}
+        state: dict[str, Any] = {name: state_dict.get(prefix + name) for name in names}
         absent = [name for name in names if state[name] is None or nn.parameter.is_lazy(state[name])]
         rest[0].extend(key for key in state_dict if key.startswith(prefix) and key[len(prefix) :] not in names)
         if absent:

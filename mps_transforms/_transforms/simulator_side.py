@@ -59,6 +59,8 @@ class SimulatorSide:
         inputs = dict(spec_leaves(env.full_state_spec)) | dict(spec_leaves(env.full_action_spec))
         inputs = {path: spec for path, spec in inputs.items() if _is_inexact(dtype_of(spec))}
         self.dtypes = {key_of(path): dtype_of(spec) for path, spec in inputs.items()}
+        outputs = [leaf for spec in env.output_spec.values() for leaf in spec_leaves(spec)]
+        self._output_dtypes = {key_of(path): dtype_of(spec) for path, spec in outputs if _is_inexact(dtype_of(spec))}
         self.widens = any(dtype in NARROW for dtype in self.dtypes.values())
         self._bounds = {path: bounds for path, spec in inputs.items() if (bounds := _inexact_bounds(spec))}
         self._batch_dims = len(env.batch_size)
@@ -70,9 +72,10 @@ class SimulatorSide:
             if key in env.observation_spec.keys(True)
         }
 
-    def restore(self, path: Path, tensor: Tensor) -> Tensor:
-        """`tensor` in the simulator's dtype, and on a bound that only rounding took it past."""
-        dtype = self.dtypes.get(key_of(path), tensor.dtype)
+    def restore(self, path: Path, tensor: Tensor, outputs_too: bool) -> Tensor:
+        """An input in the simulator's dtype, and on a bound that only rounding took it past."""
+        key = key_of(path)
+        dtype = self.dtypes.get(key) or (outputs_too and self._output_dtypes.get(key)) or tensor.dtype
         if dtype == tensor.dtype or not _is_inexact(tensor.dtype):
             return tensor
         tensor = tensor.to(dtype)

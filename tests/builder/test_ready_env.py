@@ -127,3 +127,39 @@ def test_a_stock_collector_waits_at_most_three_times_a_frame():
 @pytest.mark.parametrize("make", [tutorial_env, lambda: SerialEnv(16, tutorial_env)], ids=["1 env", "16 envs"])
 def test_a_keyed_cast_waits_once_a_step(make):
     assert waits_per_step(mps_ready(make, StepCounter(), device=DEVICE, keys=["observation"]), 100) <= 1.01
+
+
+def test_a_batch_can_run_until_all_members_are_done():
+    def members():
+        return SerialEnv(2, [lambda: Wide(2), lambda: Wide(4)])
+
+    data = mps_ready(members, device=DEVICE).rollout(10, break_when_all_done=True)
+    assert data["next", "sensors", "hits"].squeeze(-1).tolist() == [[1, 2, 2, 2], [1, 2, 3, 4]]
+    if DEVICE != CPU:
+        with pytest.raises(ValueError, match="without keys="):
+            mps_ready(members, device=DEVICE, keys="observation").rollout(10, break_when_all_done=True)
+
+
+def test_the_tutorials_collector_takes_a_keyed_env_too():
+    assert_on(
+        next(iter(Collector(normalised(keys="observation"), linear_policy(3), frames_per_batch=8, device=DEVICE)))
+    )
+
+
+def test_changing_the_stack_directly_keeps_the_rules():
+    env = mps_ready(Wide(), StepCounter(), device=DEVICE)
+    env.transform = envs.Compose(RewardSum())
+    env.transform.append(envs.InitTracker())
+    env.transform.insert(0, StepCounter())
+    assert names(env) == ["StepCounter", "RewardSum", "InitTracker", "SafeDeviceCast"]
+    check_env_specs(env)
+
+
+def test_a_state_is_saved_and_loaded_before_a_frame_stack_has_frames():
+    used, fresh = (normalised().append_transform(envs.CatFrames(2, -1, ["observation"])) for _ in range(2))
+    used.rollout(2)
+    used.load_state_dict(fresh.state_dict())
+    fresh.load_state_dict(used.state_dict())
+    assert fresh.transform[0].loc.equal(used.transform[0].loc)
+    with pytest.raises(RuntimeError, match="same transforms in the same order"):
+        mps_ready(Wide(), device=DEVICE).load_state_dict(used.state_dict())

@@ -25,7 +25,7 @@ from torchrl.envs import (
     VecNormV2,
     check_env_specs,
 )
-from torchrl.modules import EGreedyModule, LSTMModule, QValueActor
+from torchrl.modules import EGreedyModule, LSTMModule, OrnsteinUhlenbeckProcessModule, QValueActor
 
 from mps_transforms import make_collector, mps_ready
 
@@ -354,3 +354,16 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(__import__("sys").modules, "ray", None)
     with pytest.raises(ImportError, match=r"\[ray\]"):
         make_collector(Wide, frames_per_batch=4, backend="ray")
+
+
+@both_sides
+def test_noise_that_reads_undeclared_flags_works(act_on):
+    env = ready(SerialEnv(2, tutorial_env), InitTracker())
+    policy = TensorDictSequential(linear_policy(), OrnsteinUhlenbeckProcessModule(env.action_spec, device=DEVICE))
+    assert_on(make_collector(env, policy, act_on=act_on, frames_per_batch=40).next())
+
+
+@accelerator
+def test_a_module_that_is_already_compiled_names_both_ways_out():
+    with pytest.raises(ValueError, match=r"compile_policy=True.*act_on='device'"):
+        make_collector(ready(), torch.compile(linear_policy(), backend="eager"), frames_per_batch=4)

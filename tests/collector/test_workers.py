@@ -14,7 +14,7 @@ import torch
 from device import CPU, DEVICE, SOFTWARE
 from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, on_host, tutorial_actor, tutorial_env
 from test_single import assert_acted_by
-from torchrl.envs import GymEnv, ParallelEnv, SerialEnv, StepCounter, VecNormV2
+from torchrl.envs import CatFrames, GymEnv, ParallelEnv, SerialEnv, StepCounter, VecNormV2
 
 from mps_transforms import make_collector, mps_ready
 
@@ -175,3 +175,35 @@ for batch in collector:
             process.send_signal(signal.SIGINT)
         process.wait(60)
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])
+def test_a_function_may_put_float64_members_of_a_batch_on_the_device(kind):
+    def make():
+        return kind(2, lambda: GymEnv(TUTORIAL, device=DEVICE))
+
+    for workers in (None, 1):
+        collector = make_collector(make, linear_policy(), frames_per_batch=8, num_collectors=workers, device=DEVICE)
+        assert_on(collector.next())
+        collector.shutdown()
+
+
+def test_policy_versions_count_updates_as_in_torchrl():
+    collector = make_collector(
+        ready(Wide), linear_policy(3), frames_per_batch=4, num_collectors=2, track_policy_version=True
+    )
+    versions = []
+    for _ in range(3):
+        versions.append(on_host(collector.next())["next", "policy_version"].unique().item())
+        collector.update_policy_weights_()
+    collector.shutdown()
+    assert versions == [0, 1, 2]
+
+
+def test_each_worker_stacks_its_own_frames():
+    env = ready(Wide, CatFrames(2, -1, [("sensors", "near")]), normalize=["observation"])
+    collector = make_collector(env, frames_per_batch=4, num_collectors=2)
+    collector.next()
+    collector.load_state_dict(collector.state_dict())
+    assert collector.next()["sensors", "near"][0, 0].tolist() == pytest.approx([1.1, 1.1, 2.1, 2.1])
+    collector.shutdown()

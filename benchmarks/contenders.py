@@ -1,0 +1,87 @@
+"""Ways to collect a batch. Each takes a workload and a number of frames, and returns a function that collects one."""
+
+import gymnasium
+import numpy as np
+import torch
+from torchrl.collectors import Collector
+from torchrl.envs import StepCounter
+
+DEVICE = "mps"
+
+
+def stock(workload, frames, policy_on="cpu", **options):
+    env = workload.stock_env()
+    batches = iter(Collector(env, workload.actor(env, policy_on), frames_per_batch=frames, **options))
+    return lambda: next(batches)
+
+
+def ours(workload, frames, vector=False, **options):
+    from mps_transforms import make_collector, mps_ready
+
+    simulator = gymnasium.vector.SyncVectorEnv([workload.gym] * workload.envs) if vector else workload.simulator()
+    env = mps_ready(simulator, StepCounter(), device=DEVICE, normalize=not workload.pixels)
+    env.set_seed(0)
+    return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames, **options).next
+
+
+def stable_baselines(workload, frames):
+    """Its rollout loop also runs the critic, which the others leave to the learner."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    env, steps = DummyVecEnv([workload.gym] * workload.envs), frames // workload.envs
+    if workload.pixels:
+        model = PPO("CnnPolicy", env, n_steps=steps, device="cpu", seed=0)
+    else:
+        options = {"n_steps": steps, "policy_kwargs": {"net_arch": [256] * 3}, "device": "cpu", "seed": 0}
+        model = PPO("MlpPolicy", VecNormalize(env, norm_reward=False), **options)
+    _, callback = model._setup_learn(frames)
+    return lambda: model.collect_rollouts(model.env, callback, model.rollout_buffer, steps)
+
+
+def by_hand(workload, frames):
+    """The limit: the same network and simulator with no specs, keys or checks, and the batch in NumPy arrays."""
+    envs, network = [workload.gym() for _ in range(workload.envs)], workload.network()
+    current = np.stack([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
+    mean, std = (0, 1) if workload.pixels else (current.mean(0), np.ones(current.shape[1:]))
+    reach = None if workload.pixels else envs[0].action_space.high
+
+    @torch.inference_mode()
+    def collect():
+        batch = []
+        for _ in range(frames // len(envs)):
+            if workload.pixels:
+                seen = current.copy()
+                choice = torch.distributions.Categorical(logits=network(torch.from_numpy(seen)), validate_args=False)
+                actions = choice.sample()
+                actions, log_prob = actions.numpy(), choice.log_prob(actions).numpy()
+            else:
+                seen = ((current - mean) / std).astype(np.float32)
+                loc, scale = (part.numpy() for part in network(torch.from_numpy(seen)))
+                noise = np.random.standard_normal(loc.shape)
+                squashed = np.tanh(loc + scale * noise)
+                actions = squashed * reach
+                log_prob = -(noise**2 / 2 + np.log(scale * reach * (1 - squashed**2 + 1e-6) * (2 * np.pi) ** 0.5)).sum(
+                    -1
+                )
+            outcomes = [env.step(action) for env, action in zip(envs, actions, strict=True)]
+            for index, (observation, _, terminated, truncated, _) in enumerate(outcomes):
+                current[index] = envs[index].reset()[0] if terminated or truncated else observation
+            batch.append((seen, actions, log_prob, [outcome[1:4] for outcome in outcomes]))
+        return [np.stack(column) for column in zip(*batch, strict=True)]
+
+    return collect
+
+
+# The name, the function and its options, and the workloads that it runs (all, if none are named).
+CONTENDERS = [
+    ("Stock TorchRL, all on the CPU", stock, {}, ()),
+    ("Stock TorchRL, compiled", stock, {"compile_policy": True}, ("tutorial",)),
+    ("Stock TorchRL, actor on mps", stock, {"policy_on": DEVICE, "policy_device": DEVICE, "env_device": "cpu"}, ()),
+    ("mps-transforms", ours, {}, ()),
+    ("mps-transforms, compiled", ours, {"compile_policy": True}, ("tutorial",)),
+    ("mps-transforms, vector env", ours, {"vector": True}, ("16 envs",)),
+    ("mps-transforms, actor on mps", ours, {"act_on": "device"}, ()),
+    ("Stable-Baselines3", stable_baselines, {}, ()),
+    ("Hand-written loop", by_hand, {}, ()),
+]

@@ -1,0 +1,37 @@
+"""The state dict of a stack: what it has learnt, and not what it remembers of an episode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torchrl.envs import Transform
+
+from .. import _upstream
+from .._transforms.norm import normalisers, restored_on_error
+from .._transforms.simulator_side import flatten
+
+
+def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
+    """`transform.state_dict()`, less recent frames, which have no shape before a reset and fit one batch size only."""
+    state = transform.state_dict(**kwargs | {"keep_vars": True})
+    for name, value in list(state.items()):
+        if _upstream.holds_recent_frames(name):
+            del state[name]
+        elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            state[name] = value.detach()
+    return state
+
+
+def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
+    """Load `state`, less any recent frames. On an error the normalisers stay as they were."""
+    state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
+    with restored_on_error(normalisers(flatten(transform))):
+        missing, unexpected = transform.load_state_dict(state, strict=False, **kwargs)
+        missing = [name for name in missing if not _upstream.holds_recent_frames(name)]
+        if strict and (missing or unexpected):
+            raise RuntimeError(
+                f"The state dict doesn't fit this stack: it lacks {missing}, and has {unexpected} too many. "
+                "Build the env as the one that was saved, with the same transforms in the same order."
+            )

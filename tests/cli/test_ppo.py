@@ -1,0 +1,124 @@
+import csv
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from device import NAME
+
+from mps_transforms._cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def ppo(*arguments):
+    try:
+        return main(["ppo", "--device", NAME, "--frames", "64", *arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def saved(folder="runs/ppo"):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
+
+
+def test_it_learns_an_easy_env_and_writes_its_files(capsys):
+    assert ppo("--env", "CartPole-v1", "--frames", "4k", "--envs", "4") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert f"on {NAME}" in lines[0] and "4000/4000" in lines[-2]
+    assert float(lines[-1].split()[-1]) > 100  # Random actions last about 22 steps.
+    rows = list(csv.DictReader(Path("runs/ppo/metrics.csv").read_text().splitlines()))
+    assert [int(row["frames"]) for row in rows] == [1000, 2000, 3000, 4000]
+    assert float(rows[-1]["mean_return"]) > 2 * float(rows[0]["mean_return"])
+    assert Path("runs/ppo/curve.png").read_bytes().startswith(b"\x89PNG")
+    assert saved()["format_version"] == 1
+
+
+@pytest.mark.usefixtures("start_method")
+@pytest.mark.parametrize(
+    "arguments",
+    ["--act-on device", "--workers 2 --envs 2", "--env FrozenLake-v1 --envs 2", "--env Blackjack-v1 --envs 2"],
+)
+def test_other_placements_and_spaces_train(arguments):
+    assert ppo(*arguments.split()) == 0
+    assert saved()["frames"] == 64 and saved()["optimizer"]["state"][0]["step"] == 10
+
+
+def test_a_seed_repeats_and_a_new_run_never_overwrites_unasked(capsys):
+    assert ppo() == ppo() == 0
+    torch.testing.assert_close(saved("runs/ppo")["actor"], saved("runs/ppo-2")["actor"], rtol=0, atol=0)
+    assert ppo("--out", "runs/ppo", "--seed", "1") == 1 and "--overwrite" in capsys.readouterr().err
+    assert saved()["settings"]["seed"] == 0
+    assert ppo("--out", "runs/ppo", "--seed", "1", "--overwrite") == 0 and saved()["settings"]["seed"] == 1
+
+
+def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
+    ppo("--env", "Pendulum-v1")
+    first = saved()
+    assert ppo("--resume", "--frames", "128") == 0
+    second = saved()
+    torch.testing.assert_close(second["env"], first["env"], rtol=0, atol=0)
+    assert [row["frames"] for row in second["metrics"]] == [64, 128]
+    assert second["optimizer"]["state"][0]["step"] == 20
+    assert ppo("--resume", "--env", "CartPole-v1") == 1 and "trained on Pendulum-v1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--env CartPol-v1", "Did you mean"),
+        ("--env CarRacing-v3", "isn't one vector"),
+        ("--device msp", "Unknown device 'msp'"),
+        ("--frames 0", "whole number"),
+        ("--frames lots", "whole number"),
+        ("--frames 50.000", "whole number"),
+        ("--seed -1", "whole number"),
+        ("--resume", "no runs/ppo/checkpoint.pt"),
+        ("--workers 1 --act-on device" if NAME != "cpu" else "--workers -1", "orkers"),
+        ("--compile --act-on device", "--compile"),
+        ("--out /dev/null", "is a file"),
+    ],
+)
+def test_bad_input_is_one_line_and_writes_nothing(arguments, message, capsys):
+    assert ppo(*arguments.split()) in (1, 2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not Path("runs").exists()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    ppo()
+    before = {path.name: path.read_bytes() for path in Path("runs/ppo").iterdir()}
+    monkeypatch.setattr(os, "fsync", full)
+    assert ppo("--resume", "--frames", "128") == 1 and "No space left" in capsys.readouterr().err
+    assert {path.name: path.read_bytes() for path in Path("runs/ppo").iterdir()} == before
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_a_whole_checkpoint(stop):
+    command = [sys.executable, "-m", "mps_transforms", "ppo", "--device", NAME]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        # The kill aims at the moment when the second checkpoint is half written.
+        awaited = ["metrics.csv", ".checkpoint.pt.partial"][: 1 + (stop == signal.SIGKILL)]
+        for name in awaited:
+            while not Path("runs/ppo", name).exists() and process.poll() is None:
+                time.sleep(0.0005)
+        process.send_signal(stop)
+        errors = process.stderr.read().splitlines()
+    if stop == signal.SIGINT:
+        assert (process.returncode, errors) == (
+            130,
+            ["Stopped. To continue: mps-transforms ppo --resume --out runs/ppo"],
+        )
+    frames = saved()["frames"]
+    assert ppo("--resume", "--frames", str(frames + 64)) == 0 and saved()["frames"] > frames

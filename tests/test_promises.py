@@ -1,0 +1,143 @@
+"""Programs and saved files of every release keep working. Add to what is here; never change or remove it.
+
+`saved/` holds what format version 1 wrote on `mps`. The checkpoint is from 64 frames of `ppo` on Pendulum-v1, with all
+but 8 units of each layer zeroed so that it compresses.
+"""
+
+import gzip
+import inspect
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from device import DEVICE, NAME
+from kit import linear_policy
+from torchrl.envs import StepCounter
+
+import mps_transforms
+from mps_transforms import ObservationNorm, make_collector, mps_ready
+from mps_transforms._cli.main import main
+
+SAVED = Path(__file__).with_name("saved")
+CHECKPOINT = gzip.decompress((SAVED / "checkpoint-1.pt.gz").read_bytes())
+STATS = "reduce_dim=None, cat_dim=None, key=None, keep_dims=None"
+SIGNATURES = {
+    "KeyedDeviceCast.__init__": "(self, device, keys)",
+    "KeyedDeviceCast.for_policy": "(policy)",
+    "ObservationNorm.init_stats": f"(self, num_iter, {STATS})",
+    "ReadyEnv.collector_kwargs": "(self)",
+    "ReadyEnv.init_stats": f"(self, num_iter=1000, {STATS})",
+    "SafeDeviceCast.__init__": "(self, device=None)",
+    "diagnose": "(env, policy=None, *, device=None, replay_buffer=None)",
+    "make_collector": "(env, policy=None, *, act_on='cpu', **collector_kwargs)",
+    "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000)",
+    "watch_transfers": "()",
+}
+FLAGS = {
+    "ppo": "--env --frames --device --seed --out --act-on --envs --workers --compile --resume --overwrite",
+    "bench": "--env --envs --json --device --frames --repeats",
+    "check": "--device",
+}
+
+
+def test_the_public_names():
+    assert sorted(mps_transforms.__all__) == sorted({name.split(".")[0] for name in SIGNATURES})
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_public_signatures(name):
+    target = mps_transforms
+    for part in name.split("."):
+        target = getattr(target, part)
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(target).parameters.values()]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.split())
+
+
+def test_importing_loads_no_library_of_the_command_and_changes_no_setting():
+    program = """
+import multiprocessing, sys, torch, torchrl.collectors, torchrl.envs
+def settings():
+    return torch.get_num_threads(), torch.get_default_dtype(), multiprocessing.get_start_method(), torch.mps.synchronize
+before = settings()
+import mps_transforms
+print(settings() == before, sorted({"gymnasium", "matplotlib", "rich"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "True []"
+
+
+def test_saved_state_dicts_load():
+    saved = torch.load(SAVED / "states-1.pt", weights_only=True)
+    norm = ObservationNorm(in_keys=["observation"])
+    norm.load_state_dict(saved["norm"])
+    torch.testing.assert_close(norm.state_dict(), saved["norm"], rtol=0, atol=0)
+    env, other = (mps_ready("Pendulum-v1", StepCounter(), device=DEVICE, normalize=True, stats_frames=2) for _ in "ab")
+    env.load_state_dict(saved["env"])
+    collector = make_collector(other, policy := linear_policy(3), frames_per_batch=8)
+    collector.load_state_dict(saved["collector"])
+    assert env.transform[0].loc.equal(norm.loc) and other.transform[0].scale.equal(norm.scale)
+    assert policy.module.weight.cpu().equal(saved["collector"]["policy_state_dict"]["module.weight"])
+    assert collector.state_dict()["frames"] == 8
+
+
+def resume(folder, content, *arguments):
+    (folder / "checkpoint.pt").write_bytes(content)
+    return main(["ppo", "--resume", "--device", NAME, "--out", str(folder), *arguments])
+
+
+def test_a_saved_checkpoint_opens_whole(tmp_path):
+    assert resume(tmp_path, CHECKPOINT) == 0
+    before, after = (
+        torch.load(file, weights_only=True) for file in (io.BytesIO(CHECKPOINT), tmp_path / "checkpoint.pt")
+    )
+    for state in (before, after):
+        state["optimizer"] = state["optimizer"]["state"]
+    for name in ("env", "actor", "critic", "optimizer"):
+        torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
+    assert (after["settings"], after["metrics"], after["frames"]) == (before["settings"], before["metrics"], 64)
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def written(value):
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def edited(**changes):
+    return written(torch.load(io.BytesIO(CHECKPOINT), weights_only=True) | changes)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: b"", "truncated"),
+        (lambda: CHECKPOINT[:100_000], "truncated"),
+        (lambda: CHECKPOINT[:500_000] + b"\x01" + CHECKPOINT[500_001:], "damaged"),
+        (lambda: b"frames,mean_return\n", "not a checkpoint"),
+        (lambda: written({"weight": torch.ones(1)}), "wasn't written by"),
+        (lambda: edited(format_version=2), "newer than this release"),
+        (lambda: edited(actor=None), "no 'actor'"),
+        (lambda: edited(extra=RunsCode()), "not a checkpoint"),
+    ],
+    ids=["empty", "truncated", "flipped bit", "text", "foreign", "newer", "incomplete", "code"],
+)
+def test_any_other_file_is_refused_in_one_line_and_left_alone(content, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert resume(tmp_path, content := content()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
