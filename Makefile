@@ -1,0 +1,51 @@
+# Every target sets up what it needs, in .venv. On Linux, `mps` is the software test device, which needs g++.
+
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+BIN := .venv/bin
+ON_MPS := $(if $(filter Darwin,$(shell uname)),,tests/softmps/run)
+
+.PHONY: demo test lint docs wheel sweep matrix soak bench
+
+demo: .venv/.package  ## Train the PPO tutorial's agent. ARGS="--frames 5000" passes options on.
+	$(BIN)/mps-transforms ppo $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+wheel: .venv/.dev  ## Build the wheel, and train with it outside the checkout.
+	tests/try_wheel $(BIN)/python
+
+sweep: .venv/.sweep
+	MUJOCO_GL=disable $(BIN)/python tests/sweeps/all_envs.py
+
+matrix: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" nox
+
+soak: .venv/.bench
+	$(ON_MPS) $(BIN)/python benchmarks/soak.py
+
+bench: .venv/.bench
+	$(ON_MPS) $(BIN)/python benchmarks/collection.py --chart docs/collection.png
+	$(ON_MPS) $(BIN)/python benchmarks/shares.py
+	$(ON_MPS) $(BIN)/python benchmarks/scaling.py
+	$(ON_MPS) $(BIN)/python benchmarks/training.py
+
+.venv/.package: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed, for example from: brew install python"; exit 1; }
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.test .venv/.dev .venv/.sweep .venv/.bench: .venv/.%: .venv/.package
+	$(BIN)/pip install --quiet --group $*
+	touch $@
