@@ -89,6 +89,17 @@ def match_running_stats(norm: VecNormV2) -> None:
                     stats.unlock_().set(key, value.to(data[key].dtype))
 
 
+def start_trajectory(collector: Any) -> None:
+    """Give a collector's one env its next trajectory id, without the masks that a batch of envs needs."""
+    new = collector._traj_pool.get_traj_and_increment(1)
+    collector._carrier.set(("collector", "traj_ids"), new.view(collector._carrier.shape))
+
+
+def open_workers(collector: Any) -> dict[int, Any]:
+    """By index, the worker processes that TorchRL hasn't closed. Any question to a closed one raises."""
+    return {index: worker for index, worker in enumerate(getattr(collector, "procs", ())) if not worker._closed}
+
+
 def is_compiled(value: object) -> bool:
     """Whether `value` came from `torch.compile` or `torch.jit`. The class of the first has no public name."""
     return isinstance(value, torch._dynamo.OptimizedModule | torch.jit.ScriptModule)

@@ -24,7 +24,7 @@ HOOKS = {
     ObservationNorm: "_apply_transform _inv_apply_transform _apply _save_to_state_dict _load_from_state_dict",
     Pipeline: "_step _reset _post_step_mdp_hooks _check_batched_worker_compat",
     CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done",
-    LocalCollector: "_update_traj_ids _start_new_trajectories _iterator",
+    LocalCollector: "_update_traj_ids _traj_pool _iterator",
 }
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import signal
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
-from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import cloudpickle
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
+from .. import _upstream
 from .delivery import next_batch
 from .parent import Parent
 from .worker import UPDATE_FILE, WorkerCollector
@@ -34,7 +36,12 @@ class _ProcessCollector(MultiCollector):
         atexit.register(self._at_exit)
         # The recipes hold the policy. A factory tells TorchRL that the workers have one, and that it needn't sync it.
         kwargs.update(collector_class=WorkerCollector, policy_factory=dict)
-        super().__init__(parent.recipes(self._folder), **kwargs)
+        try:
+            super().__init__(parent.recipes(self._folder), **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__cause__, EOFError):
+                error.add_note('A script that starts workers must do so under `if __name__ == "__main__":`.')
+            raise
 
     def _publish(self) -> None:
         self._serial += 1
@@ -62,15 +69,27 @@ class _ProcessCollector(MultiCollector):
             self._publish()
             for batch in super().iterator():
                 yield batch
+                if self._exit_codes():
+                    raise RuntimeError("A worker has ended.")
                 self._publish()
-        except (RuntimeError, EOFError, OSError) as error:
-            for report in sorted(self._folder.glob("*.error")):
-                raise RuntimeError(report.read_text()) from error
-            if not isinstance(error, RuntimeError):  # A pipe broke before TorchRL saw that its worker was dead.
-                ended = connection.wait([worker.sentinel for worker in self.procs], timeout=2)
-                for index in (index for index, worker in enumerate(self.procs) if worker.sentinel in ended):
-                    raise RuntimeError(f"Collector worker {index} died.") from error
-            raise
+        except Exception as error:
+            if isinstance(error, OSError | EOFError):
+                time.sleep(0.5)  # A pipe breaks a moment before its worker's exit code can be read.
+            if (failure := self._failure()) is None:
+                raise
+            raise RuntimeError(failure) from error
+
+    def _exit_codes(self) -> dict[int, int]:
+        codes = {index: worker.exitcode for index, worker in _upstream.open_workers(self).items()}
+        return {index: code for index, code in codes.items() if code is not None}
+
+    def _failure(self) -> str | None:
+        """Which worker failed, and why. TorchRL gives no traceback, and ends the other workers with SIGTERM."""
+        if report := next(self._folder.glob("*.error"), None):
+            return report.read_text()
+        ended = self._exit_codes()
+        index = min(ended, key=lambda index: ended[index] == -signal.SIGTERM, default=None)
+        return None if index is None else f"Collector worker {index} died, with exit code {ended[index]}."
 
     def next(self) -> TensorDictBase | None:
         return next_batch(self)
@@ -91,9 +110,14 @@ class _ProcessCollector(MultiCollector):
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """End the workers, and close the parent's env unless another collector is using it."""
+        failed = bool(self._exit_codes())
         try:
-            super().shutdown(timeout=timeout, raise_on_error=raise_on_error)
+            with contextlib.suppress(Exception) if failed else contextlib.nullcontext():
+                super().shutdown(timeout=timeout, raise_on_error=raise_on_error)
         finally:
+            for worker in _upstream.open_workers(self).values():  # After a failure, TorchRL 0.14 leaves some running.
+                worker.kill()
+                worker.join()
             atexit.unregister(self._at_exit)
             self._temporary.cleanup()
             self._parent.env.release(close_env)

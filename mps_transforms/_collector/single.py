@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 
+from .. import _upstream
 from .._transfer.devices import CPU
 from .._transforms.simulator_side import home_of
 from .acting_env import ActingEnv
@@ -54,7 +55,7 @@ class LocalCollector(Collector):
         if not any(flag.item() if flag.numel() == 1 else flag.any() for flag in flags):
             return
         if self.n_env == 1:
-            self._start_new_trajectories()  # The same id, without the masks.
+            _upstream.start_trajectory(self)
         else:
             super()._update_traj_ids(env_output)
 

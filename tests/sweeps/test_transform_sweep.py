@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+import torchrl
 from all_envs import box, custom, masked_taxi, spaces
 from device import DEVICE
 from kit import Wide, assert_on, on_host
@@ -161,6 +162,8 @@ ELSEWHERE = {
     "tested below": "PinMemoryTransform Timer",
 }
 
+BROKEN_UPSTREAM = ["MeanActionSelector"] if torchrl.__version__.startswith("0.14") else []  # On the CPU too.
+
 
 def lives():
     env = cartpole()
@@ -180,7 +183,7 @@ def test_no_stock_transform_is_left_out():
 
 
 @pytest.mark.parametrize("appended", [False, True], ids=["given", "appended"])
-@pytest.mark.parametrize("name", [name for name in CASES if hasattr(T, name)])
+@pytest.mark.parametrize("name", [name for name in CASES if hasattr(T, name) and name not in BROKEN_UPSTREAM])
 def test_the_numbers_are_the_cpus(name, appended):
     base, make = CASES[name]
 
