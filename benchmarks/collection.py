@@ -1,6 +1,6 @@
 """Collection side by side. Each contender has a process of its own and one thread, and they take turns.
 
-usage: python benchmarks/collection.py [--workloads NAME ...] [--repeats 9] [--chart FILE]
+usage: python benchmarks/collection.py [--workloads NAME ...] [--repeats 6] [--chart FILE]
 """
 
 import argparse
@@ -11,10 +11,11 @@ import resource
 import sys
 import time
 import warnings
-from statistics import median
+from statistics import mean
 
 import torch
 from contenders import CONTENDERS
+from turns import take_turns
 from workloads import WORKLOADS
 
 COUNTS = ("waits", "uploads", "downloads", "bytes_up", "bytes_down")
@@ -25,19 +26,18 @@ def peak_mib():
 
 
 def serve(pipe, make, workload, frames, options):
-    """Time a batch for each `True` that arrives. After a `False`, report the peak memory and one batch's traffic."""
+    """Warm up and report one batch's traffic. Then, once told to, report each batch's time and the peak memory."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     collect = make(workload, frames, **options)
     collect()
-    pipe.send("ready")
-    while pipe.recv():
+    pipe.send(traffic_of(collect))
+    pipe.recv()
+    while True:
         start = time.process_time()
         collect()
-        pipe.send(time.process_time() - start)
-    memory = peak_mib()
-    pipe.send((memory, traffic_of(collect)))
+        pipe.send((time.process_time() - start, peak_mib()))
 
 
 def traffic_of(collect):
@@ -54,24 +54,34 @@ def traffic_of(collect):
     return {name: getattr(seen, name) for name in COUNTS}
 
 
-def race(entries, repeats):
-    """For each name in `entries`, given with `serve`'s arguments: its times, its peak memory and its traffic."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    with contextlib.ExitStack() as running:
+def race(entries, repeats, timed=lambda name: True):
+    """For each name in `entries`, given with `serve`'s arguments: its times, its peak memory and its traffic.
+
+    All keep collecting until the slowest has `repeats` batches. One that isn't `timed` collects one, for its memory.
+    """
+    context, pipes, pids, traffic = multiprocessing.get_context("spawn"), {}, {}, {}
+    reports = {name: [] for name in entries}
+    with contextlib.ExitStack() as cleanup:
         for name, arguments in entries.items():
             pipes[name], theirs = context.Pipe()
             (process := context.Process(target=serve, args=(theirs, *arguments))).start()
-            running.callback(process.join)
-            running.callback(process.terminate)
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
             theirs.close()
-            pipes[name].recv()
+            pids[name], traffic[name] = process.pid, pipes[name].recv()
 
-        def ask(pipe, question):
-            pipe.send(question)
-            return pipe.recv()
+        def running():
+            for name, pipe in pipes.items():
+                while pipe.poll():
+                    reports[name].append(pipe.recv())
+            if all(len(batches) >= (repeats if timed(name) else 1) for name, batches in reports.items()):
+                return []
+            return [pid for name, pid in pids.items() if timed(name) or not reports[name]]
 
-        turns = [{name: ask(pipe, True) for name, pipe in pipes.items()} for _ in range(repeats)]
-        return {name: ([turn[name] for turn in turns], *ask(pipe, False)) for name, pipe in pipes.items()}
+        for pipe in pipes.values():
+            pipe.send("go")
+        take_turns(running)
+    return {name: ([seconds for seconds, _ in each], each[-1][1], traffic[name]) for name, each in reports.items()}
 
 
 def draw(speeds, path):
@@ -90,10 +100,10 @@ def draw(speeds, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--chart")
     args = parser.parse_args()
-    columns = "Workload", "Collector", "Frames/s", "Speed (range)", "Waits", "Copies", "Bytes", "Peak MiB"
+    columns = "Workload", "Collector", "Frames/s (range)", "Speed", "Waits", "Copies", "Bytes", "Peak MiB"
     print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
     speeds = {}
     for title in args.workloads:
@@ -102,14 +112,15 @@ def main():
         entries = {
             name: (make, workload, frames, more) for name, make, more, only in CONTENDERS if title in (only or [title])
         }
-        results = race(entries, args.repeats)
+        # Processor time leaves a GPU's work out, and the software device's means nothing.
+        results = race(entries, args.repeats, timed := lambda name: not name.endswith("on mps"))
+        stock = mean(results[CONTENDERS[0][0]][0])
         for name, (seconds, memory, spent) in results.items():
-            ratios = [stock / own for stock, own in zip(results[CONTENDERS[0][0]][0], seconds, strict=True)]
-            timing = f"{frames / median(seconds):,.0f} | {median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-            if name.endswith("on mps"):
-                timing = "– | –"  # Processor time leaves a GPU's out, and the software device's means nothing.
-            else:
-                speeds.setdefault(title, {})[name] = median(ratios)
+            timing = "– | –"
+            if timed(name):
+                speeds.setdefault(title, {})[name] = speed = stock / mean(seconds)
+                rates = f"{frames / mean(seconds):,.0f} ({frames / max(seconds):,.0f}–{frames / min(seconds):,.0f})"
+                timing = f"{rates} | {speed:.2f}×"
             copies, size = spent["uploads"] + spent["downloads"], spent["bytes_up"] + spent["bytes_down"]
             traffic = f"{spent['waits'] / frames:.3g} | {copies / frames:.3g} | {size / frames:,.0f}"
             print(f"| {title} | {name} | {timing} | {traffic} | {memory:,.0f} |", flush=True)

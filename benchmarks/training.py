@@ -1,6 +1,6 @@
 """Whole PPO runs: stock TorchRL, and `mps-transforms ppo` on the CPU and on `mps`.
 
-The three runs of a seed share one core at the same time, so a change in the machine's load touches all alike.
+The three runs of a seed take turns, each on one thread.
 
 usage: python benchmarks/training.py [--seeds 0 1 2] [--frames 50000]
 """
@@ -12,6 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import mean
+
+import psutil
+from turns import take_turns
 
 STOCK = "Stock TorchRL, CPU"
 
@@ -36,8 +39,6 @@ def main():
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     parser.add_argument("--frames", default="50000")
     args = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     results = {}
     for seed in args.seeds:
         with tempfile.TemporaryDirectory() as out:
@@ -45,6 +46,8 @@ def main():
             for device in ("cpu", "mps"):
                 options = "--seed", seed, "--frames", args.frames, "--device", device, "--out", f"{out}/{device}"
                 runs[f"`ppo --device {device}`"] = start("-m", "mps_transforms", "ppo", *options)
+            processes = [psutil.Process(process.pid) for process in runs.values()]
+            take_turns(lambda processes=processes: [p.pid for p in processes if p.status() != psutil.STATUS_ZOMBIE])
             for name, process in runs.items():
                 results.setdefault(name, []).append(finish(process))
                 print(name, seed, results[name][-1], file=sys.stderr, flush=True)

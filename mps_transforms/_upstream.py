@@ -1,6 +1,6 @@
 """Every private name of TorchRL, tensordict and PyTorch that the library reads or writes, each with its reason.
 
-Methods that our subclasses override are not here. `tests/test_upstream.py` pins both kinds.
+What our subclasses inherit or override is not here. `tests/test_upstream.py` pins both kinds.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 import torch._dynamo
 from tensordict import TensorDict, TensorDictBase
+from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torchrl.envs import EnvBase, ParallelEnv, Transform, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.common import _EnvWrapper
@@ -87,6 +89,18 @@ def match_running_stats(norm: VecNormV2) -> None:
             for key, value in list(stats.items(True, True)):
                 if data[key].is_floating_point() and data[key].dtype != value.dtype:
                     stats.unlock_().set(key, value.to(data[key].dtype))
+
+
+def next_batch(collector: Any) -> TensorDictBase | None:
+    """TorchRL's `next()`, except that the batch keeps its device."""
+    if collector._iterator is None:
+        collector._iterator = iter(collector)
+    return next(collector._iterator, None)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict, dict]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
 
 
 def start_trajectory(collector: Any) -> None:

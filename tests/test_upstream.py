@@ -16,7 +16,7 @@ from mps_transforms import ObservationNorm, _upstream
 from mps_transforms._builder.pipeline import Pipeline
 from mps_transforms._builder.stepping import CastEnv
 from mps_transforms._collector.single import LocalCollector
-from mps_transforms._transforms.casts import DeviceCast
+from mps_transforms._transforms.crossing import DeviceCast
 
 # The private methods that each subclass overrides or calls. An override of a name that is gone would never run.
 HOOKS = {
@@ -113,6 +113,7 @@ def test_a_recurrent_policy_gets_its_transforms():
 
 def test_workers_run_the_given_collector_class_and_no_weight_scheme_without_a_policy():
     assert {"collector_class", "policy_factory"} <= set(inspect.signature(MultiCollector.__init__).parameters)
+    assert all(f"self.{name} = " in inspect.getsource(MultiCollector) for name in ("_frames", "_iter", "_traj_pool"))
     assert "return_same_td" in inspect.signature(Collector.__init__).parameters
     assert "isinstance(policy, nn.Module)" in inspect.getsource(MultiCollector.__init__)
 

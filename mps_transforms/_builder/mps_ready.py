@@ -12,8 +12,9 @@ from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, Transform
 
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
+from .._transfer.trees import as_keys
 from .._transforms.calibration import check_frames
-from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast, as_keys
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .adoption import as_transforms
 from .normalize import with_normalisers
 from .ready_env import ReadyEnv

@@ -9,7 +9,8 @@ from torchrl.envs import DeviceCastTransform, DTypeCastTransform, PinMemoryTrans
 
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
-from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+from .._transforms.crossing import DeviceCast
 
 
 def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.device = CPU) -> list[Transform]:

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, Transform
 
 from .._transfer.trees import shallow_copy
-from .._transforms.casts import DeviceCast
+from .._transforms.crossing import DeviceCast
 
 
 class _Roster:

@@ -16,7 +16,8 @@ from .. import _upstream
 from .._transfer.devices import DeviceLike
 from .._transfer.trees import spec_keys, unknown_key
 from .._transforms.calibration import Dims
-from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+from .._transforms.crossing import DeviceCast
 from .._transforms.norm import calibrate, normalisers
 from .._transforms.simulator_side import env_of, flatten, home_of
 from .adoption import as_transforms, duplicate, place, release

@@ -10,7 +10,8 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.tensors import keep_until_wait
 from .._transfer.trees import key_of, tensor_leaves
-from .._transforms.casts import DeviceCast, is_partial
+from .._transforms.crossing import DeviceCast
+from .._transforms.simulator_side import is_partial
 from .pipeline import Pipeline
 
 

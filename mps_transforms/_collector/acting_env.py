@@ -17,7 +17,8 @@ from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import is_misplaced, unwrap
 from .._builder.state import load_state, state_of
 from .._transfer.devices import CPU, DeviceLike, is_on_device
-from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+from .._transforms.crossing import DeviceCast
 from .._transforms.simulator_side import home_of
 
 _open: weakref.WeakSet[ActingEnv] = weakref.WeakSet()

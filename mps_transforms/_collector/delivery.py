@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import move
 from .._transfer.trees import tensor_leaves, with_leaves
 from .._transforms.casts import SafeDeviceCast
+from .._upstream import tree_flatten, tree_unflatten
 
 
 class Delivery:
@@ -30,13 +30,6 @@ class Delivery:
         leaves = {path: leaf.clone() if leaf is originals[path] else leaf for path, leaf in leaves.items()}
         batch = with_leaves(batch, leaves, self.cast.device)
         return batch if self.then is None else self.then(batch)
-
-
-def next_batch(collector: Any) -> TensorDictBase | None:
-    """TorchRL's `next()`, except that the batch keeps its device."""
-    if collector._iterator is None:
-        collector._iterator = iter(collector)
-    return next(collector._iterator, None)
 
 
 def portable(state: Any) -> Any:

@@ -14,9 +14,9 @@ from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 from .. import _upstream
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import make_env, unwrap
-from .._transfer.devices import CPU, refuse_default_device, resolve_device
+from .._transfer.devices import CPU, device_of, refuse_default_device, resolve_device
 from .._transfer.trees import path_of, spec_keys
-from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast, device_of
+from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .._transforms.simulator_side import home_of
 from .acting_env import ActingEnv, split_at_cast, usable_env
 from .delivery import Delivery

@@ -17,6 +17,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
+from .. import _upstream
 from .._transfer.devices import is_on_device
 
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype}
@@ -87,7 +88,7 @@ def device_bound(root: Any) -> dict[int, Any]:
     Modules count too, since acting may leave a tensor in any of them.
     """
     nodes, holders, pending = {id(root): root}, {id(root): set[int]()}, [root]
-    found, modules = [], []
+    found, modules = list[int](), list[int]()
     while pending:
         node = pending.pop()
         if isinstance(node, Tensor) and is_on_device(node):
@@ -101,7 +102,7 @@ def device_bound(root: Any) -> dict[int, Any]:
                     pending.append(value)
                 holders[id(value)].add(id(node))
         if isinstance(node, nn.Module) and not isinstance(node, _OPAQUE):
-            modules += [id(node), id(node._parameters), id(node._buffers)]
+            modules += map(id, (node, *_upstream.tensor_tables(node)))
     bound: dict[int, Any] = {}
     reached = found + modules if found else []
     while reached:

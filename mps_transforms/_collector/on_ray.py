@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors.distributed import RayCollector
 
 from .. import _upstream
-from .delivery import next_batch, refuse_background
+from .delivery import refuse_background
 from .parent import Parent
 from .worker import WorkerCollector
 
@@ -97,7 +97,7 @@ class RayWorkers(RayCollector):
             raise
 
     def next(self) -> TensorDictBase | None:
-        return next_batch(self)
+        return _upstream.next_batch(self)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         seed = super().set_seed(seed, static_seed)

@@ -14,8 +14,9 @@ from torchrl.envs import EnvBase, set_exploration_type
 from torchrl.envs.utils import ExplorationType
 
 from .. import _upstream
+from .._transfer.devices import device_of
 from .._transfer.trees import path_of, spec_keys, unknown_key
-from .._transforms.casts import SafeDeviceCast, device_of
+from .._transforms.casts import SafeDeviceCast
 
 
 def input_keys(policy: Any, env: EnvBase, check: bool) -> list[NestedKey] | None:

@@ -18,7 +18,6 @@ from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
 from .. import _upstream
-from .delivery import next_batch
 from .parent import Parent
 from .worker import UPDATE_FILE, WorkerCollector
 
@@ -92,7 +91,7 @@ class _ProcessCollector(MultiCollector):
         return None if index is None else f"Collector worker {index} died, with exit code {ended[index]}."
 
     def next(self) -> TensorDictBase | None:
-        return next_batch(self)
+        return _upstream.next_batch(self)
 
     def start(self) -> None:
         self._publish()

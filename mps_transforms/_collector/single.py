@@ -15,7 +15,7 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transforms.simulator_side import home_of
 from .acting_env import ActingEnv
-from .delivery import next_batch, portable, refuse_background
+from .delivery import portable, refuse_background
 from .mirror import Mirror
 from .policy import naming_act_on
 
@@ -60,7 +60,7 @@ class LocalCollector(Collector):
             super()._update_traj_ids(env_output)
 
     def next(self) -> TensorDictBase | None:
-        return next_batch(self)
+        return _upstream.next_batch(self)
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         with self._acting_env.borrowing():

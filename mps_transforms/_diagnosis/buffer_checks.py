@@ -11,7 +11,7 @@ from torchrl.envs import DeviceCastTransform
 
 from .._transfer.tensors import MAX_ELEMENTS, NARROW
 from .._transfer.trees import Path, key_of, tensor_leaves
-from .._transforms.casts import DeviceCast
+from .._transforms.crossing import DeviceCast
 from .._transforms.simulator_side import flatten
 from .internals import prefetches
 from .report import SEE_TRACEBACK, Finding, listed

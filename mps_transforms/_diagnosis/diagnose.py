@@ -14,7 +14,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .._builder.simulator import is_misplaced, make_env
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
-from .._transforms.casts import DeviceCast
+from .._transforms.crossing import DeviceCast
 from . import stack_checks
 from .buffer_checks import check_buffer
 from .env_checks import failure, try_env

@@ -18,7 +18,7 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, conform
 from .._transfer.trees import dtype_of, key_of, spec_leaves
 from .._transforms.calibration import Moments, measure
-from .._transforms.casts import DeviceCast
+from .._transforms.crossing import DeviceCast
 from .._transforms.norm import ObservationNorm
 from .._transforms.simulator_side import flatten
 from .report import Finding, listed

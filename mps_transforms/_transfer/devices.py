@@ -59,6 +59,12 @@ def is_on_device(tensor: torch.Tensor) -> bool:
     return not (tensor.is_cpu or tensor.is_meta)
 
 
+def device_of(policy: object) -> torch.device | None:
+    """The device of a module's weights: an accelerator if any of them is on one."""
+    tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, torch.nn.Module) else []
+    return next((tensor.device for tensor in tensors if is_on_device(tensor)), CPU if tensors else None)
+
+
 def claim_mps() -> None:
     """Refuse a second thread and a forked child: Metal crashes or hangs in both (pytorch#197805)."""
     global _mps_user

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase, is_tensorclass
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase, is_tensorclass, unravel_key
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import Composite, Stacked, StackedComposite, TensorSpec
@@ -28,6 +28,18 @@ def key_of(path: Path | NestedKey) -> NestedKey:
 def path_of(key: NestedKey) -> tuple[str, ...]:
     """`key` as a tuple, also when it is one name."""
     return (key,) if isinstance(key, str) else tuple(key)
+
+
+def as_keys(keys: NestedKey | Iterable[NestedKey]) -> list[NestedKey]:
+    """One key or several, as a list. As in TorchRL, a tuple of names is one nested key."""
+    single = isinstance(keys, str) or (isinstance(keys, tuple) and keys and all(isinstance(key, str) for key in keys))
+    try:
+        listed = [unravel_key(key) for key in ([keys] if single else keys)]
+    except (RuntimeError, TypeError):
+        listed = [()]
+    if () in listed:
+        raise TypeError(f"Expected keys such as ['observation'] or [('agents', 'observation')], got {keys!r}.")
+    return list(dict.fromkeys(listed))
 
 
 def unknown_key(who: str, key: NestedKey, known: Iterable[NestedKey]) -> ValueError:

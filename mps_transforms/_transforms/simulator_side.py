@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,11 @@ def home_of(env: EnvBase) -> torch.device:
     if env.device is not None:
         return env.device
     return next((spec.device for _, spec in spec_leaves(env.full_done_spec) if spec.device is not None), CPU)
+
+
+def is_partial(data: TensorDictBase, reset_keys: Iterable[NestedKey]) -> bool:
+    """Whether the reset masks in `data` leave any member running."""
+    return any(mask is not None and not mask.all() for mask in (data.get(key, None) for key in reset_keys))
 
 
 class _Bounds(NamedTuple):

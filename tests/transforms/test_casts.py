@@ -164,3 +164,17 @@ def test_nesting_past_the_limit_is_refused_by_name():
 def test_a_tensor_past_the_limit_is_refused_by_name():
     with pytest.raises(ValueError, match=r"'pixels' has 2,147,483,648 elements"):
         SafeDeviceCast(DEVICE)(TensorDict(pixels=torch.zeros(1, dtype=torch.uint8).expand(2**31)))
+
+
+@accelerator
+def test_a_source_that_was_changed_after_it_crossed_is_not_reused():
+    counts = []
+
+    def keep(data):
+        counts.append(data["step_count"])
+        return data
+
+    env = TransformedEnv(Wide(), Compose(StepCounter(), keep, SafeDeviceCast(DEVICE)))
+    data = env.rand_action(env.reset())
+    counts[-1].add_(40)
+    assert env.step(data)["next", "step_count"].item() == 1
