@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 
 import pytest
 import softmps
@@ -11,6 +12,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 multiprocessing.set_start_method("spawn", force=True)  # The macOS default.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C, and so would its children.
 
 
 def pytest_configure(config):

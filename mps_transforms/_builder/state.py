@@ -9,18 +9,20 @@ from torch import Tensor, nn
 from torchrl.envs import Transform
 
 from .. import _upstream
+from .._transfer.devices import CPU
+from .._transfer.tensors import conform
 from .._transforms.norm import normalisers, restored_on_error
 from .._transforms.simulator_side import flatten
 
 
 def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
-    """`transform.state_dict()`, less recent frames, which have no shape before a reset and fit one batch size only."""
+    """`transform.state_dict()` on the CPU, less recent frames: they fit one batch size, and none before a reset."""
     state = transform.state_dict(**kwargs | {"keep_vars": True})
     for name, value in list(state.items()):
         if _upstream.holds_recent_frames(name):
             del state[name]
         elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            state[name] = value.detach()
+            state[name] = conform(value.detach(), value.dtype, CPU)
     return state
 
 
