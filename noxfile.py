@@ -8,6 +8,12 @@ ENDS = {
     "oldest": ["torch==2.13.0", "torchrl==0.14.0", "tensordict==0.14.*", "torchvision==0.28.*"],
     "newest": ["torch==2.16.*", "torchrl==0.15.*", "tensordict==0.15.*"],
 }
+NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
+    "test_priorities",
+    "test_ray.py",
+    "workers.md",
+    "test_spawned_workers_share_cpu_buffers",
+]
 
 
 @nox.session
@@ -15,8 +21,7 @@ ENDS = {
 def tests(session, end):
     """The suite on one end of the supported versions."""
     session.install("-e", ".", *ENDS[end], *nox.project.dependency_groups(PROJECT, "test"))
-    # TorchRL's C++ extension, which prioritised replay needs, doesn't load with torch 2.13.
-    chosen = ["-k", "not test_priorities"] if end == "oldest" else []
+    chosen = ["-k", f"not ({' or '.join(NOT_ON_OLDEST)})"] if end == "oldest" else []
     session.run("pytest", "-n", "2", "--dist", "loadgroup", *chosen, *session.posargs)
 
 

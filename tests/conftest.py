@@ -50,3 +50,11 @@ def start_method(request):
     yield
     multiprocessing.set_start_method("spawn", force=True)
     assert not multiprocessing.active_children()
+
+
+@pytest.fixture(autouse=True)
+def ray_without_the_device(request, monkeypatch):
+    """Ray's processes stand for other machines. Loading the software device in each would also time its start out."""
+    if request.node.get_closest_marker("xdist_group") and SOFTWARE:
+        paths = [path for path in os.environ["PYTHONPATH"].split(os.pathsep) if not path.endswith("startup")]
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))

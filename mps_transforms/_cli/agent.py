@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -66,11 +65,13 @@ class Agent:
             self.net = nn.Sequential(MLP(features, 2 * actions.shape[-1], num_cells=HIDDEN), NormalParamExtractor())
             outputs, distribution = ["loc", "scale"], TanhNormal
             bounds = {"low": actions.space.low, "high": actions.space.high}
-        module = TensorDictModule(self.net.to(device), ["observation"], outputs)
-        policy = functools.partial(ProbabilisticActor, module, outputs, distribution_class=distribution)
-        self.actor = policy(distribution_kwargs=bounds, return_log_prob=True)
-        # The same policy for collecting, without what only learning needs: log-probabilities and an invertible tanh.
-        self.explorer = policy(distribution_kwargs=bounds and bounds | {"safe_tanh": False})
+        self.actor = ProbabilisticActor(
+            TensorDictModule(self.net, ["observation"], outputs),
+            in_keys=outputs,
+            distribution_class=distribution,
+            distribution_kwargs=bounds,
+            return_log_prob=True,
+        ).to(device)
         self.critic = ValueOperator(MLP(features, 1, num_cells=HIDDEN), in_keys=["observation"]).to(device)
         self.advantage = GAE(gamma=0.99, lmbda=0.95, value_network=None, average_gae=True)
         # Not functional: swapping the parameters in and out at each call costs more than these networks do.
@@ -91,10 +92,9 @@ class Agent:
         self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 + math.cos(math.pi * progress)) / 2
         size = min(MINIBATCH, batch.numel())
         outcomes = self.to_cpu(batch.select(*(("next", key) for key in ("reward", "done", "terminated"))))
-        acted = batch.select("observation", "action")
-        acted[self.actor.log_prob_keys[0]] = self.actor.build_dist_from_params(batch).log_prob(batch["action"])
         for _ in range(EPOCHS):
-            frames = acted.update(self._targets(batch, outcomes)).reshape(-1)
+            frames = batch.select("observation", "action", *self.actor.log_prob_keys)
+            frames = frames.update(self._targets(batch, outcomes)).reshape(-1)
             order = torch.randperm(len(frames), device=frames.device)
             for indices in order[: len(frames) // size * size].view(-1, size):
                 losses = self.loss(frames[indices])

@@ -80,7 +80,7 @@ def _round(
     torch.manual_seed(0)
     env = make_env(name, device, envs, stats_frames=frames)
     agent = Agent(env, device)
-    collector = make_collector(env, agent.explorer, act_on=act_on, frames_per_batch=frames)
+    collector = make_collector(env, agent.actor, act_on=act_on, frames_per_batch=frames)
 
     def play() -> dict[str, float]:
         start = time.perf_counter()

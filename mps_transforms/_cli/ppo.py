@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     members = settings["envs"] * max(settings["workers"], 1)
     collector = make_collector(
         env,
-        agent.explorer,
+        agent.actor,
         act_on=args.act_on,
         frames_per_batch=max(2, math.ceil(min(FRAMES_PER_BATCH, total - frames) / members)) * members,
         num_collectors=settings["workers"] or None,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+import torchrl
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
@@ -102,8 +103,10 @@ def _backend(kwargs: dict[str, Any], env_count: int | None) -> tuple[str, int, b
         raise ValueError(f"Unknown backend={backend!r}. Use 'process' or 'ray', or leave it out.")
     if backend == "direct" and (sync is not None or (workers or 1) > 1):
         raise ValueError("sync= and several collectors need workers. Pass num_collectors=n, and leave backend= out.")
-    if backend == "ray" and importlib.util.find_spec("ray") is None:
-        raise ImportError("backend='ray' needs the 'ray' extra. In a clone of mps-transforms: pip install '.[ray]'")
+    if backend == "ray" and (importlib.util.find_spec("ray") is None or torchrl.__version__.startswith("0.14")):
+        raise ImportError(
+            "backend='ray' needs Ray and TorchRL 0.15. In a clone of mps-transforms: pip install '.[ray]'"
+        )
     for name in ("weight_sync_schemes", "weight_updater", "collector_class"):
         if kwargs.get(name) is not None:
             raise ValueError(f"make_collector keeps the weights current itself. Leave {name} out, or use Collector.")
