@@ -105,6 +105,8 @@ class _ProcessCollector(MultiCollector):
         """Load weights into the policy, statistics into the env, and the counters."""
         self._parent.load_state_dict(state_dict)
         self._frames, self._iter = state_dict["frames"], state_dict["iter"]
+        if "traj_pool" in state_dict:
+            self._traj_pool.load_state_dict(state_dict["traj_pool"])
         self._publish()
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:

@@ -103,11 +103,13 @@ def test_new_statistics_and_loaded_states_reach_the_workers():
     saved = make_collector(env, policy, frames_per_batch=4).state_dict()
     saved["env_state_dict"]["transforms.0.loc"][1] = -6
     saved["policy_state_dict"]["module.weight"].zero_()
+    saved["traj_pool"] = {name: count + 100 for name, count in saved["traj_pool"].items()}
     collector = make_collector(env, policy, frames_per_batch=4, num_collectors=2)
     assert collector.next()["next", "observation"][..., 1].eq(0).all()
     collector.load_state_dict(saved)
     batch = collector.next()
     assert batch["next", "observation"][..., 1].eq(10).all() and batch["action"].eq(policy.module.bias).all()
+    assert [collector.next() for _ in range(2)][-1]["collector", "traj_ids"].min().item() > 100
     make_collector(env, policy, frames_per_batch=4).load_state_dict(collector.state_dict())
     collector.shutdown()
 
