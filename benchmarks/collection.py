@@ -91,7 +91,7 @@ def draw(speeds, path):
     for axes, (title, bars) in zip(figure.subplots(2, 2).flat, speeds.items(), strict=False):
         colours = ["tab:blue" if name.startswith("mps-") else "darkgrey" for name in bars]
         axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt="%.2f×", padding=2)
-        axes.set(title=title, xlim=(0, max(bars.values()) * 1.2))
+        axes.set(title=title, xlim=(0, max(bars.values()) * 1.4))
         axes.invert_yaxis()
     figure.suptitle("Speed of collection on one CPU thread, against stock TorchRL")
     figure.savefig(path, dpi=100)
