@@ -332,7 +332,7 @@ def test_a_compiled_actor_takes_new_weights_without_compiling_again():
         ({"act_on": "device", "policy_device": "cpu"}, "policy_device.*contradicts act_on"),
         ({"env_device": DEVICE}, "Leave env_device out"),
         ({"act_on": "device", "num_collectors": 2}, "Workers never use the device"),
-        ({"replay_buffer": object(), "storing_device": DEVICE}, "storing_device contradicts"),
+        ({"replay_buffer": [], "storing_device": DEVICE}, "storing_device contradicts"),
         ({"num_collectors": 0}, "at least 1"),
         ({"sync": True}, "num_collectors=n"),
         ({"backend": "dask"}, "Unknown backend"),
