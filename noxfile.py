@@ -3,11 +3,8 @@
 import nox
 
 nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
 PROJECT = nox.project.load_toml("pyproject.toml")
-ENDS = {
-    "oldest": ["torch==2.13.0", "torchrl==0.14.0", "tensordict==0.14.*", "torchvision==0.28.*"],
-    "newest": ["torch==2.16.*", "torchrl==0.15.*", "tensordict==0.15.*"],
-}
 NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
     "test_priorities",
     "test_ray.py",
@@ -16,19 +13,28 @@ NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
 ]
 
 
-@nox.session
-@nox.parametrize("end", list(ENDS))
-def tests(session, end):
-    """The suite on one end of the supported versions."""
-    session.install("-e", ".", *ENDS[end], *nox.project.dependency_groups(PROJECT, "test"))
-    chosen = ["-k", f"not ({' or '.join(NOT_ON_OLDEST)})"] if end == "oldest" else []
-    session.run("pytest", "-n", "2", "--dist", "loadgroup", *chosen, *session.posargs)
+@nox.session(python="3.11")
+def oldest(session):
+    """The suite on the oldest supported versions."""
+    versions = ["torch==2.13.0", "torchrl==0.14.0", "tensordict==0.14.*"]
+    run_suite(session, versions, "-k", f"not ({' or '.join(NOT_ON_OLDEST)})")
+
+
+@nox.session(python="3.14")
+def newest(session):
+    """The suite on the newest supported versions."""
+    run_suite(session, ["torch==2.16.*", "torchrl==0.15.*", "tensordict==0.15.*"])
 
 
 @nox.session(venv_backend="none")
-@nox.parametrize("python_version", ["3.11", "3.13"])
+@nox.parametrize("python_version", ["3.11", "3.12", "3.13", "3.14"])
 def macos(session, python_version):
-    """Every dependency, Ray included, has a wheel for Apple Silicon."""
+    """Every dependency, those of Ray and of the tests included, has a wheel for Apple Silicon."""
     target = ["--python-platform", "aarch64-apple-darwin", "--python-version", python_version]
-    command = ["uv", "pip", "compile", "pyproject.toml", "--extra", "ray", "--only-binary", ":all:", *target]
-    session.run(*command, env={"MACOSX_DEPLOYMENT_TARGET": "14.0"}, silent=True)
+    wanted = ["pyproject.toml", "--extra", "ray", "--group", "test", "--only-binary", ":all:"]
+    session.run("uv", "pip", "compile", *wanted, *target, env={"MACOSX_DEPLOYMENT_TARGET": "14.0"}, silent=True)
+
+
+def run_suite(session, versions, *arguments):
+    session.install("-e", ".", *versions, *nox.project.dependency_groups(PROJECT, "test"))
+    session.run("pytest", "-n", "2", "--dist", "loadgroup", *arguments, *session.posargs)

@@ -87,27 +87,27 @@ def test_dqn_from_pixels_that_cross_as_uint8(act_on):
 
 @pytest.mark.parametrize("act_on", ["cpu", "device"])
 def test_multi_agent_ppo_on_nested_keys(act_on):
-    from pettingzoo.sisl import multiwalker_v10
+    from mpe2 import simple_spread_v3
 
-    env = mps_ready(
-        PettingZooWrapper(multiwalker_v10.parallel_env(n_walkers=2)), device=DEVICE, normalize=True, stats_frames=50
-    )
+    agents = PettingZooWrapper(simple_spread_v3.parallel_env(N=2, continuous_actions=True))
+    env = mps_ready(agents, device=DEVICE, normalize=True, stats_frames=50)
     env.set_seed(0)
-    observation, action, value = (("walker", name) for name in ("observation", "action", "state_value"))
+    observation, action, value = (("agent", name) for name in ("observation", "action", "state_value"))
 
     def network(outputs):
-        return MultiAgentMLP(31, outputs, 2, centralized=False, share_params=True, num_cells=[32], device=DEVICE)
+        return MultiAgentMLP(12, outputs, 2, centralized=False, share_params=True, num_cells=[32], device=DEVICE)
 
-    parameters = [("walker", "loc"), ("walker", "scale")]
+    parameters = [("agent", "loc"), ("agent", "scale")]
     actor = ProbabilisticActor(
-        TensorDictModule(nn.Sequential(network(8), NormalParamExtractor()), [observation], parameters),
+        TensorDictModule(nn.Sequential(network(10), NormalParamExtractor()), [observation], parameters),
         in_keys=parameters,
         out_keys=[action],
         distribution_class=TanhNormal,
+        distribution_kwargs={"low": 0.0, "high": 1.0},
         return_log_prob=True,
     )
     loss = ClipPPOLoss(actor, TensorDictModule(network(1), [observation], [value]), normalize_advantage=False)
-    loss.set_keys(action=action, value=value, **{name: ("walker", name) for name in ("reward", "done", "terminated")})
+    loss.set_keys(action=action, value=value, **{name: ("agent", name) for name in ("reward", "done", "terminated")})
     loss.make_value_estimator(gamma=0.9, lmbda=0.9)
     optimizer = torch.optim.Adam(loss.parameters(), 1e-2)
     for batch in make_collector(env, actor, act_on=act_on, frames_per_batch=100, total_frames=200):

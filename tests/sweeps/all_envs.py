@@ -81,7 +81,7 @@ def gym_family(package):
 
 
 def zoo(task, maker="parallel_env", **kwargs):
-    return lambda: envs.PettingZooWrapper(getattr(importlib.import_module(f"pettingzoo.{task}"), maker)(), **kwargs)
+    return lambda: envs.PettingZooWrapper(getattr(importlib.import_module(task), maker)(), **kwargs)
 
 
 def masked_taxi():
@@ -107,9 +107,10 @@ FAMILIES = {
     },
     "dm_control": {task: functools.partial(envs.DMControlEnv, *task.split("-")) for task in DM_CONTROL.split()},
     "PettingZoo": {
-        "pistonball": zoo("butterfly.pistonball_v6"),
-        "multiwalker": zoo("sisl.multiwalker_v10"),
-        "tictactoe (turns, masks)": zoo("classic.tictactoe_v3", "env", use_mask=True, done_on_any=True),
+        "pistonball": zoo("pettingzoo.butterfly.pistonball_v6"),
+        "multiwalker": zoo("pettingzoo.sisl.multiwalker_v10"),
+        "simple_spread": zoo("mpe2.simple_spread_v3"),
+        "tictactoe (turns, masks)": zoo("pettingzoo.classic.tictactoe_v3", "env", use_mask=True, done_on_any=True),
     },
     "VMAS": {
         "balance": lambda: envs.VmasEnv("balance", num_envs=3, max_steps=5),

@@ -4,7 +4,7 @@ import pytest
 from all_envs import FAMILIES, check
 
 ENVS = {name: make for family in FAMILIES.values() for name, make in family.items()}
-SHAPES = ["Hopper-v5", "CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "multiwalker", "tictactoe (turns, masks)"]
+SHAPES = ["Hopper-v5", "CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "simple_spread", "tictactoe (turns, masks)"]
 
 
 @pytest.mark.parametrize("name", [*SHAPES, "PendulumEnv", "TicTacToeEnv", *FAMILIES["Shapes"]])
