@@ -36,5 +36,5 @@ def macos(session, python_version):
 
 
 def run_suite(session, versions, *arguments):
-    session.install("-e", ".", *versions, *nox.project.dependency_groups(PROJECT, "test"))
+    session.install("--compile-bytecode", "-e", ".", *versions, *nox.project.dependency_groups(PROJECT, "test"))
     session.run("pytest", "-n", "2", "--dist", "loadgroup", *arguments, *session.posargs)

@@ -15,7 +15,7 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW
 from .._transforms.norm import ObservationNorm
-from .._transforms.simulator_side import env_of, flatten
+from .._transforms.stack import env_of, flatten
 
 
 def as_transforms(items: Iterable[Any]) -> list[Transform]:

@@ -16,6 +16,7 @@ from .._transfer.trees import as_keys
 from .._transforms.calibration import check_frames
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .adoption import as_transforms
+from .gymnasium_envs import warn_of_offsets
 from .normalize import with_normalisers
 from .ready_env import ReadyEnv
 from .simulator import make_env, settle, unwrap
@@ -61,6 +62,7 @@ def mps_ready(
     cast = SafeDeviceCast(device) if keys is None else KeyedDeviceCast(device, keys)
 
     simulator = settle(simulator)
+    warn_of_offsets(simulator)
     if normalize not in (False, None):
         stack = with_normalisers(simulator, stack, None if normalize is True else as_keys(normalize), cast.device)
     if isinstance(env, str) and any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in stack):

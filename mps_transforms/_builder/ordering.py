@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torchrl.envs import DeviceCastTransform, DTypeCastTransform, PinMemoryTransform, Transform
+from torchrl import envs
+from torchrl.envs import Transform
 
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .._transforms.crossing import DeviceCast
+
+_FOR_BUFFERS = (envs.BurnInTransform, envs.MultiStepTransform, envs.RandomCropTensorDict, envs.Reward2GoTransform)
 
 
 def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.device = CPU) -> list[Transform]:
@@ -19,6 +22,8 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.devic
     Data is narrowed before the first transform with float32 parameters. The first one with parameters on a device
     goes after the cast, with all that follow it.
     """
+    for transform in transforms:
+        _refuse_misfit(transform)
     kept = [transform for transform in transforms if not _gives_way(transform)]
     split = next((i for i, t in enumerate(kept) if any(is_on_device(p) for p in t.parameters())), len(kept))
     before, after = kept[:split], kept[split:]
@@ -34,19 +39,30 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.devic
     return [*before, cast, *after]
 
 
-def _gives_way(transform: Transform) -> bool:
-    if isinstance(transform, PinMemoryTransform):
-        raise ValueError("PinMemoryTransform fails on a Mac, and the cast stages its own uploads. Leave it out.")
-    if isinstance(transform, DeviceCastTransform):
-        if _renames(transform):
-            raise ValueError(
-                f"A DeviceCastTransform that copies {transform.in_keys} to {transform.out_keys} would put data on two "
-                "devices. Use RenameTransform(..., create_copy=True) for the copy, and mps_ready(keys=...) to move it."
-            )
-        return True
-    if isinstance(transform, DTypeCastTransform):
-        return NARROW.get(transform.dtype_in) == transform.dtype_out and not _renames(transform)
+def narrows(transform: Transform) -> bool:
+    """Whether `transform` is a cast of ours, or a stock one from float64 to float32."""
+    if isinstance(transform, envs.DTypeCastTransform):
+        return NARROW.get(transform.dtype_in) == transform.dtype_out
     return isinstance(transform, DeviceCast)
+
+
+def _gives_way(transform: Transform) -> bool:
+    return isinstance(transform, envs.DeviceCastTransform) or (narrows(transform) and not _renames(transform))
+
+
+def _refuse_misfit(transform: Transform) -> None:
+    if isinstance(transform, envs.PinMemoryTransform):
+        raise ValueError("PinMemoryTransform fails on a Mac, and the cast stages its own uploads. Leave it out.")
+    if isinstance(transform, _FOR_BUFFERS):
+        raise ValueError(
+            f"{type(transform).__name__} works on whole trajectories, and an env has one step at a time. Give it to "
+            "the replay buffer: ReplayBuffer(..., transform=Compose(transform, SafeDeviceCast()))."
+        )
+    if isinstance(transform, envs.DeviceCastTransform) and _renames(transform):
+        raise ValueError(
+            f"A DeviceCastTransform that copies {transform.in_keys} to {transform.out_keys} would put data on two "
+            "devices. Use RenameTransform(..., create_copy=True) for the copy, and mps_ready(keys=...) to move it."
+        )
 
 
 def _renames(transform: Transform) -> bool:

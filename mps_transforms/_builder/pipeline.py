@@ -64,6 +64,28 @@ class Pipeline(Compose):
     def insert(self, index: int, transform: Any) -> None:
         self.container.insert_transform(index, transform)
 
+    def __setitem__(self, index: int | slice, value: Any) -> None:
+        transforms = list(self)
+        transforms[index] = value
+        if isinstance(value, DeviceCast) and self.roster.casts[-1] not in transforms:
+            self.container._install(transforms, value)
+        else:
+            self.container.transform = transforms
+
+    def __delitem__(self, index: int | slice) -> None:
+        transforms = list(self)
+        del transforms[index]
+        if self.roster.casts[-1] not in transforms:
+            raise ValueError(
+                f"env.transform[{index}] holds the cast, which stays. Name another index, or use env.to('cpu')."
+            )
+        self.container.transform = transforms
+
+    def pop(self, index: int | None = None) -> Transform:
+        transform = self[index := -1 if index is None else index]
+        del self[index]
+        return transform
+
     def transform_env_device(self, device: torch.device | None) -> torch.device | None:
         for transform in self.roster.device:
             device = transform.transform_env_device(device)
@@ -95,6 +117,13 @@ class Pipeline(Compose):
         for cast in self.roster.casts:
             cast._start_counters(tensordict)
         return super()._reset(tensordict, tensordict_reset)
+
+    def _reset_on_native_autoreset(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        # For a simulator that resets itself, TorchRL hands over the env's output, which has crossed already.
+        following = self.roster.casts[-1]._to_simulator(following)
+        for transform in self.roster.all:
+            following = transform._reset_on_native_autoreset(following, following)
+        return following
 
     def _check_batched_worker_compat(self) -> None:
         if self.calibrated_here:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from tensordict import NestedKey, unravel_key
 from torchrl import envs
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import AsyncEnvPool, EnvBase, Transform
 
 from .. import _upstream
 from .._transfer.devices import DeviceLike
@@ -19,7 +19,8 @@ from .._transforms.calibration import Dims
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .._transforms.crossing import DeviceCast
 from .._transforms.norm import calibrate, normalisers
-from .._transforms.simulator_side import env_of, flatten, home_of
+from .._transforms.simulator_side import home_of
+from .._transforms.stack import env_of, flatten
 from .adoption import as_transforms, duplicate, place, release
 from .ordering import arrange
 from .simulator import in_worker, unwrap
@@ -99,6 +100,15 @@ class ReadyEnv(CastEnv):
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load the state of the transforms. On an error the statistics stay as they were."""
         load_state(self.transform, state_dict, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name.startswith("async_") and isinstance(self.base_env, AsyncEnvPool):
+            raise AttributeError(
+                f"{name} would bypass the transforms and the cast. Call it on env.base_env, and pass what it returns "
+                "through a SafeDeviceCast; or use ParallelEnv."
+            )
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "transform" and self.transform is not None:

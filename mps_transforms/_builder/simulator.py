@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextvars
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import EnvBase, EnvCreator, GymEnv, GymWrapper, Transform, TransformedEnv, set_gym_backend
+from torchrl.envs import EnvBase, EnvCreator, Transform, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
 from .._transfer.devices import CPU
-from .._transforms.simulator_side import flatten, is_plain_stack
+from .._transforms.stack import flatten
+from . import gymnasium_envs
+from .stepping import CastEnv
 
 _ON_DEVICE_LIBRARIES = ("Vmas", "Isaac", "Brax", "MJLab", "MujocoPlayground", "Genesis")
 
@@ -28,10 +29,9 @@ def make_env(source: Any) -> EnvBase:
     if isinstance(source, EnvBase):
         return source
     if isinstance(source, str):
-        return _from_id(source.strip())
-    gymnasium = sys.modules.get("gymnasium")
-    if gymnasium and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv):
-        return _from_gymnasium(source, gymnasium)
+        return gymnasium_envs.from_id(source.strip())
+    if gymnasium_envs.is_env(source):
+        return gymnasium_envs.wrap(source)
     if not callable(source) or isinstance(source, Transform):
         raise TypeError(
             f"Expected a TorchRL env, a Gymnasium env or id, or a function that makes one, got {type(source).__name__}."
@@ -46,7 +46,7 @@ def make_env(source: Any) -> EnvBase:
 
 def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
     """The simulator inside `env`, and its transforms from the innermost. A subclass with its own steps stays whole."""
-    if type(env) is TransformedEnv or (isinstance(env, TransformedEnv) and _is_ours(env)):
+    if type(env) is TransformedEnv or isinstance(env, CastEnv):
         simulator, inner = unwrap(env.base_env)
         return simulator, inner + flatten(env.transform)
     return env, []
@@ -126,53 +126,6 @@ def _is_host(device: object) -> bool:
     return not (isinstance(device, str | torch.device) and str(device).startswith(("mps", "cuda")))
 
 
-def _is_ours(env: TransformedEnv) -> bool:
-    return type(env).__module__.startswith(__name__.split(".")[0] + ".") and is_plain_stack(env.transform)
-
-
 def _members_on_device(env: BatchedEnvBase) -> bool:
     members = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
     return not all(_is_host(device) for member in members for device in (member.device, *member.device_map.values()))
-
-
-def _from_id(name: str) -> EnvBase:
-    import gymnasium
-
-    try:
-        with set_gym_backend("gymnasium"):
-            env = GymEnv(name)
-    except (gymnasium.error.Error, ImportError) as error:
-        cause = " ".join(str(error).split())
-        raise ValueError(
-            f"Can't make the env {name!r}: {cause} gymnasium.pprint_registry() lists the ids, such as 'Pendulum-v1'."
-        ) from error
-    return (
-        _from_gymnasium(gymnasium.make(name), gymnasium) if _is_mixed_tuple(env.observation_space, gymnasium) else env
-    )
-
-
-def _is_mixed_tuple(space: Any, gymnasium: Any) -> bool:
-    """TorchRL can't read a tuple of unlike spaces, such as Blackjack's. Flattened, it is one vector."""
-    return isinstance(space, gymnasium.spaces.Tuple) and any(member != space[0] for member in space)
-
-
-def _from_gymnasium(env: Any, gymnasium: Any) -> EnvBase:
-    vector = gymnasium.vector
-    if not isinstance(env, vector.VectorEnv):
-        flat = _is_mixed_tuple(env.observation_space, gymnasium)
-        return GymWrapper(gymnasium.wrappers.FlattenObservation(env) if flat else env)
-    if not hasattr(env.unwrapped, "autoreset_mode"):
-        # A hand-vectorised simulator, such as make_vec's default for CartPole, can't reset single members.
-        if env is not env.unwrapped or env.spec is None:
-            raise ValueError(
-                f"{type(env.unwrapped).__name__} has no autoreset_mode, so its members can't be reset one by one. "
-                "Build it with gymnasium.make_vec(..., vectorization_mode='sync')."
-            )
-        options = env.spec.kwargs | {"vectorization_mode": "sync", "num_envs": env.num_envs}
-        env = gymnasium.make_vec(env.spec.id, **options)
-    # TorchRL resets members itself, and refuses Gymnasium's default, which spends a step on each reset.
-    mode = env.unwrapped.autoreset_mode
-    env.autoreset_mode = env.unwrapped.autoreset_mode = (
-        vector.AutoresetMode.DISABLED if mode == vector.AutoresetMode.NEXT_STEP else mode
-    )
-    return GymWrapper(env)

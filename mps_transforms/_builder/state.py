@@ -12,7 +12,7 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform
 from .._transforms.norm import normalisers, restored_on_error
-from .._transforms.simulator_side import flatten
+from .._transforms.stack import flatten
 
 
 def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import AsyncEnvPool, EnvBase, TransformedEnv
 
 from .._transfer.tensors import keep_until_wait
 from .._transfer.trees import key_of, tensor_leaves
 from .._transforms.crossing import DeviceCast
+from .._transforms.masks import action_masks, simulator_draws
 from .._transforms.simulator_side import is_partial
 from .pipeline import Pipeline
 
@@ -30,6 +31,11 @@ class CastEnv(TransformedEnv):
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         if type(self.base_env).rand_action is EnvBase.rand_action:
             return super().rand_action(tensordict)
+        if not simulator_draws(self):
+            for mask in action_masks(self):  # A stateless simulator may be asked about any position.
+                if tensordict is not None and mask.in_keys[1] in tensordict:
+                    mask._call(tensordict)
+            return EnvBase.rand_action(self, tensordict)
         # The simulator has its own rule, such as legal moves only, and needs its own data for it.
         cast = self._cast
         data = cast.parent.rand_action(None if tensordict is None else cast._inv_call(tensordict.copy()))
@@ -99,6 +105,10 @@ class CastEnv(TransformedEnv):
         flags["_merged_on_host"] = True
         try:
             return super().reset(tensordict, **kwargs)
+        except RuntimeError as error:
+            if isinstance(self.base_env, AsyncEnvPool):
+                error.add_note("An AsyncEnvPool can't reset single members under a transform. Use ParallelEnv.")
+            raise
         finally:
             flags["_merged_on_host"] = False
 

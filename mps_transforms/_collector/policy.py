@@ -8,15 +8,27 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, set_exploration_type
 from torchrl.envs.utils import ExplorationType
+from torchrl.modules import RandomPolicy
 
 from .. import _upstream
 from .._transfer.devices import device_of
 from .._transfer.trees import path_of, spec_keys, unknown_key
 from .._transforms.casts import SafeDeviceCast
+
+
+class RandomActor(RandomPolicy):
+    """The policy where none is given. TorchRL's draws from a copy of the spec, and so misses masks of legal actions."""
+
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env.full_action_spec)
+        self._env = env
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.update(self._env.full_action_spec.rand())
 
 
 def input_keys(policy: Any, env: EnvBase, check: bool) -> list[NestedKey] | None:

@@ -17,7 +17,7 @@ from .._transforms.simulator_side import home_of
 from .acting_env import ActingEnv
 from .delivery import portable, refuse_background
 from .mirror import Mirror
-from .policy import naming_act_on
+from .policy import RandomActor, naming_act_on
 
 
 class LocalCollector(Collector):
@@ -28,8 +28,9 @@ class LocalCollector(Collector):
     def __init__(self, env: ActingEnv, policy: Any, mirror: Mirror | None = None, **kwargs: Any) -> None:
         self._acting_env, self._mirror = env, mirror or Mirror(None)
         self._user_policy = policy
+        actor = mirror.actor if mirror else policy
         with self._acting():
-            super().__init__(env, mirror.actor if mirror else policy, **kwargs)
+            super().__init__(env, RandomActor(env) if actor is None else actor, **kwargs)
         self._done_keys = self.env.done_keys
 
     @contextlib.contextmanager

@@ -26,6 +26,7 @@ from .._builder.simulator import OnHost, batch_recipe, in_worker, make_env, unwr
 from .._builder.state import state_of
 from .._transfer.devices import CPU, is_on_device
 from .acting_env import split_at_cast
+from .policy import RandomActor
 
 UPDATE_FILE = "update.pt"
 
@@ -126,7 +127,8 @@ class WorkerCollector(Collector):
             self.follow(Update({}, 0, recipe.statistics, 0))
             env.set_seed(recipe.seed)
             _seed_generators(recipe.seed)
-            kwargs.update(policy=self._actor, policy_factory=None, no_cuda_sync=True)
+            actor = RandomActor(env) if self._actor is None else self._actor
+            kwargs.update(policy=actor, policy_factory=None, no_cuda_sync=True)
             super().__init__(env, **kwargs)
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from torchrl.envs import DeviceCastTransform
 from .._transfer.tensors import MAX_ELEMENTS, NARROW
 from .._transfer.trees import Path, key_of, tensor_leaves
 from .._transforms.crossing import DeviceCast
-from .._transforms.simulator_side import flatten
+from .._transforms.stack import flatten
 from .internals import prefetches
 from .report import SEE_TRACEBACK, Finding, listed
 from .state import preserved

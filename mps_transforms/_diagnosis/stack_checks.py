@@ -11,16 +11,17 @@ from tensordict import NestedKey
 from torch import Tensor
 from torchrl import envs
 from torchrl.data import TensorSpec
-from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Transform, TransformedEnv
+from torchrl.envs import DeviceCastTransform, EnvBase, Transform, TransformedEnv
 
 from .._builder.normalize import NORMALISERS
+from .._builder.ordering import narrows
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, conform
 from .._transfer.trees import dtype_of, key_of, spec_leaves
 from .._transforms.calibration import Moments, measure
 from .._transforms.crossing import DeviceCast
 from .._transforms.norm import ObservationNorm
-from .._transforms.simulator_side import flatten
+from .._transforms.stack import flatten
 from .report import Finding, listed
 from .state import tensors_and_specs, walk
 
@@ -71,7 +72,7 @@ def check_order(stack: Stack, pending: Stack, ready: str) -> Iterator[Finding]:
                 yield Finding("order", name, cause, ready)
         if isinstance(transform, DeviceCastTransform | DeviceCast):
             cast, device = name, transform.device
-        elif _narrows(transform):
+        elif narrows(transform):
             wide = wide_keys(transform.parent.observation_spec)
             narrowed |= {key: name for key in wide if key in (transform.in_keys or wide)}
         elif isinstance(transform, NORMALISERS):
@@ -123,7 +124,7 @@ def check_normalisers(stack: Stack, pending: Stack, ready: str) -> Iterator[Find
 
 def check_precision(env: EnvBase, stack: Stack, pending: Stack, ready: str) -> Iterator[Finding]:
     """Float32 keeps the variation of each observation, at the point where it is or would be narrowed."""
-    source = next((transform.parent for transform in stack.values() if _narrows(transform)), env)
+    source = next((transform.parent for transform in stack.values() if narrows(transform)), env)
     unknown = {key for norm in pending.values() for key in norm.out_keys}
     keys = [key for key in dict.fromkeys(wide_keys(source.observation_spec)) if key not in unknown]
     for key, (mean, std) in _moments(source, keys).items():
@@ -137,11 +138,6 @@ def check_precision(env: EnvBase, stack: Stack, pending: Stack, ready: str) -> I
             repair = f"{ready[:-1]}, normalize=[{key!r}])"
             stale = any(isinstance(t, envs.ObservationNorm) and key in t.in_keys for t in stack.values())
             yield Finding("flattened", repr(key), cause, repair + f"\nenv.init_stats(key={key!r})" * stale)
-
-
-def _narrows(transform: Transform) -> bool:
-    is_stock = isinstance(transform, DTypeCastTransform) and NARROW.get(transform.dtype_in) == transform.dtype_out
-    return is_stock or isinstance(transform, DeviceCast)
 
 
 def _is_ours(transform: Transform) -> bool:

@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform
 from .._transfer.trees import spec_keys, unknown_key
+from .masks import Masks, simulator_draws
 
 Dims = int | Sequence[int] | None
 
@@ -89,9 +90,11 @@ class Moments:
 @torch.no_grad()
 def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
     """Feed each of `all_moments` with `frames` frames of `env`, and at least two steps."""
-    data = env.reset()
+    data, masks = env.reset(), Masks(env)
+    draw = type(env).rand_action if simulator_draws(env) else EnvBase.rand_action
     for _ in range(max(2, math.ceil(frames / env.batch_size.numel()))):
-        stepped, data = env.step_and_maybe_reset(env.rand_action(data))
+        masks.follow()
+        stepped, data = env.step_and_maybe_reset(draw(env, data))
         for moments in all_moments:
             value = stepped.get(moments.key, None)
             if value is None and (value := stepped.get(("next", moments.key), None)) is None:

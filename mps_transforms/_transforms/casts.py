@@ -21,7 +21,8 @@ from .._transfer.trees import (
     unknown_key,
 )
 from .crossing import DeviceCast
-from .simulator_side import env_of, is_partial
+from .simulator_side import is_partial
+from .stack import env_of
 
 
 class SafeDeviceCast(DeviceCast):

@@ -25,7 +25,9 @@ from .._transfer.trees import (
     tensor_leaves,
     with_leaves,
 )
-from .simulator_side import SimulatorSide, env_of, flatten
+from .masks import Masks, copy_mask
+from .simulator_side import SimulatorSide
+from .stack import env_of, flatten
 
 
 class DeviceCast(Transform):
@@ -36,6 +38,7 @@ class DeviceCast(Transform):
 
     # Worked out from the env when first needed, and forgotten when the env changes.
     _simulator_side: SimulatorSide | None
+    _masks: Masks | None
     _followed: bool | None
     _data_device: torch.device | None
     _sources: WeakTensorKeyDictionary  # For each leaf that crossed since the last action: versions, and its source.
@@ -65,12 +68,18 @@ class DeviceCast(Transform):
         return _upstream.unchecked_tensordict(next_tensordict, entries, self._data_device)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if self._masks is None:
+            self._masks = Masks(env_of(self))
+        self._masks.follow()
         if self._is_followed():
             # Compose hands each transform the simulator's input, which those after the cast need on the device.
             _upstream.overwrite(tensordict, self._to_device(tensordict, self._crosses_as_input))
         return self._call(next_tensordict)
 
     _reset = _step
+
+    def _reset_on_native_autoreset(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        return self._call(following)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         side = self._side()
@@ -104,6 +113,14 @@ class DeviceCast(Transform):
         """`data` on the CPU, in the dtypes that it has."""
         return with_leaves(data, self._fetch(tensor_leaves(data), CPU), None)
 
+    def _to_simulator(self, data: TensorDictBase) -> TensorDictBase:
+        """`data` where the simulator is, in the dtypes in which the simulator gives and takes it."""
+        side = self._side()
+        assert side is not None
+        fetched = self._fetch(tensor_leaves(data), side.home)
+        return with_leaves(data, {path: side.restore(path, leaf, True) for path, leaf in fetched.items()}, side.device)
+
+    @torch.compiler.disable
     def _send(
         self, leaves: dict[Path, Tensor], crosses: Callable[[Path], bool], remember: bool = False
     ) -> dict[Path, Tensor]:
@@ -122,6 +139,7 @@ class DeviceCast(Transform):
                     self._remember(tensor, source)
         return leaves
 
+    @torch.compiler.disable
     def _fetch(
         self, leaves: dict[Path, Tensor], home: torch.device, stale: Iterable[NestedKey] | None = None
     ) -> dict[Path, Tensor]:
@@ -187,7 +205,7 @@ class DeviceCast(Transform):
         return self._followed
 
     def _forget(self) -> None:
-        self._simulator_side = self._followed = None
+        self._simulator_side = self._masks = self._followed = None
         self._sources = WeakTensorKeyDictionary()
         self._data_device = self.transform_env_device(None)
 
@@ -205,7 +223,7 @@ class DeviceCast(Transform):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_simulator_side": None, "_sources": None}
+        return super().__getstate__() | {"_simulator_side": None, "_masks": None, "_sources": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -233,7 +251,10 @@ class DeviceCast(Transform):
                 return leaf
             if not isinstance(leaf, NonTensor):
                 check_size(key_of(path), torch.Size(leaf.shape), self.device)
-            return leaf.to(self.device)
+            moved = leaf.to(self.device)
+            if getattr(leaf, "mask", None) is not None:
+                copy_mask(leaf, moved)
+            return moved
 
         return map_spec(spec, cast, self._data_device)
 

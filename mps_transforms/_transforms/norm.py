@@ -16,7 +16,7 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import conform, narrow
 from .._transfer.trees import dtype_of, map_spec
 from .calibration import Dims, Moments, check_frames, measure
-from .simulator_side import env_of, flatten
+from .stack import env_of, flatten
 
 
 class ObservationNorm(envs.ObservationNorm):

@@ -9,30 +9,11 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Stacked, TensorSpec
-from torchrl.envs import Compose, EnvBase, StepCounter, Transform
+from torchrl.envs import EnvBase, StepCounter
 
-from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, narrow
 from .._transfer.trees import Path, dtype_of, key_of, spec_keys, spec_leaves
-
-
-def flatten(*transforms: Transform) -> list[Transform]:
-    """`transforms` with every `Compose` opened. A subclass with its own behaviour, such as R3M, stays whole."""
-    return [
-        leaf for transform in transforms for leaf in (flatten(*transform) if is_plain_stack(transform) else [transform])
-    ]
-
-
-def is_plain_stack(transform: object) -> bool:
-    """Whether `transform` is only a list of transforms."""
-    return type(transform) is Compose or getattr(type(transform), "is_plain_stack", False)
-
-
-def env_of(transform: Transform) -> EnvBase | None:
-    """The env that holds `transform`. Unlike `container`, this doesn't raise in a replay buffer."""
-    holder = _upstream.holder(transform)
-    return env_of(holder) if isinstance(holder, Transform) else holder if isinstance(holder, EnvBase) else None
 
 
 def home_of(env: EnvBase) -> torch.device:

@@ -7,7 +7,16 @@ import softmps
 import torch
 from device import CPU, DEVICE, SOFTWARE
 from kit import TUTORIAL, Wide, assert_on, assert_same, scripted_rollout, tutorial_env
-from torchrl.envs import DoubleToFloat, GymEnv, ParallelEnv, SerialEnv, StepCounter, TransformedEnv, check_env_specs
+from torchrl.envs import (
+    AsyncEnvPool,
+    DoubleToFloat,
+    GymEnv,
+    ParallelEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    check_env_specs,
+)
 
 from mps_transforms import mps_ready
 
@@ -86,3 +95,15 @@ def test_members_that_call_mps_ready_work_unless_each_would_calibrate():
     assert_matches_stock(mps_ready(members(lambda: mps_ready(tutorial_env, device=DEVICE)), device=DEVICE), TUTORIAL)
     with pytest.raises(ValueError, match=r"mps_ready\(ParallelEnv"):
         members(lambda: mps_ready(Wide, device=DEVICE, normalize=True, stats_frames=5))
+
+
+def test_a_pools_own_methods_do_not_bypass_the_transforms():
+    env = mps_ready(AsyncEnvPool([lambda: GymEnv("CartPole-v1")] * 2), device=DEVICE)
+    try:
+        assert_on(env.rollout(2))
+        with pytest.raises(AttributeError, match="async_step_send would bypass"):
+            env.async_step_send(env.rand_action())
+        with pytest.raises(RuntimeError, match=r"AsyncEnvPool.*Use ParallelEnv"):
+            env.rollout(200, break_when_any_done=False)
+    finally:
+        env.close()

@@ -4,14 +4,14 @@ import pickle
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, Wide, assert_on, linear_policy, on_host, tutorial_env
+from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, on_host, scripted_rollout, tutorial_env
 from tensordict.nn import TensorDictModule
 from torchrl import envs
 from torchrl.collectors import Collector
 from torchrl.envs import DoubleToFloat, RewardSum, SerialEnv, StepCounter, check_env_specs
 from torchrl.envs.transforms import ModuleTransform
 
-from mps_transforms import make_collector, mps_ready
+from mps_transforms import SafeDeviceCast, make_collector, mps_ready
 
 accelerator = pytest.mark.only_on("mps", "cuda")
 
@@ -163,3 +163,46 @@ def test_a_state_is_saved_and_loaded_before_a_frame_stack_has_frames():
     assert fresh.transform[0].loc.equal(used.transform[0].loc)
     with pytest.raises(RuntimeError, match="same transforms in the same order"):
         mps_ready(Wide(), device=DEVICE).load_state_dict(used.state_dict())
+
+
+def test_a_transform_can_be_replaced_and_removed_by_index_but_the_cast_stays():
+    env = mps_ready(Wide(), envs.StepCounter(), envs.InitTracker(), device=DEVICE)
+    env.transform[0] = envs.RewardSum()
+    assert type(env.transform.pop(1)) is envs.InitTracker
+    assert {"episode_reward", "step_count", "is_init"} & set(env.rollout(3).keys()) == {"episode_reward"}
+    with pytest.raises(ValueError, match="holds the cast"):
+        env.transform.pop()
+    assert_on(env.rollout(3))
+    env.transform[-1] = SafeDeviceCast("cpu")
+    assert_on(env.rollout(3), CPU)
+    assert env.base_env.actions[-1].dtype == torch.float64
+
+
+def test_a_compiled_env_gives_the_same_data():
+    eager, compiled = (mps_ready(Wide(), device=DEVICE) for _ in "ab")
+    compiled.compile(backend="eager")
+    actions = torch.linspace(-0.1, 0.1, 7).unsqueeze(-1)
+    assert_same(scripted_rollout(compiled, actions), scripted_rollout(eager, actions))
+
+
+class ResetsItself(Wide):
+    """As Isaac Lab and MJLab with native_autoreset=True: the step that ends an episode starts the next."""
+
+    def __init__(self):
+        super().__init__()
+        self._torchrl_native_autoreset = True
+
+    def _step(self, tensordict):
+        result = super()._step(tensordict)
+        return result.update(self._reset(None).exclude("done")) if result["done"] else result
+
+
+def test_transforms_restart_with_a_simulator_that_resets_itself():
+    def stack():
+        return StepCounter(), RewardSum(), envs.InitTracker(), envs.TimeMaxPool([("sensors", "near")], T=2)
+
+    actions = torch.zeros(12, 1)
+    ours = scripted_rollout(mps_ready(ResetsItself(), *stack(), device=DEVICE), actions)
+    stock = scripted_rollout(envs.TransformedEnv(ResetsItself(), envs.Compose(*stack())), actions.double())
+    assert ours["step_count"].flatten().tolist() == [0, 1, 2, 3, 4] * 2 + [0, 1]
+    assert_same(ours, stock, tolerance=1e-6)

@@ -87,9 +87,9 @@ def test_dqn_from_pixels_that_cross_as_uint8(act_on):
 
 @pytest.mark.parametrize("act_on", ["cpu", "device"])
 def test_multi_agent_ppo_on_nested_keys(act_on):
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
-    agents = PettingZooWrapper(simple_spread_v3.parallel_env(N=2, continuous_actions=True))
+    agents = PettingZooWrapper(simple_spread_v4.parallel_env(N=2, continuous_actions=True))
     env = mps_ready(agents, device=DEVICE, normalize=True, stats_frames=50)
     env.set_seed(0)
     observation, action, value = (("agent", name) for name in ("observation", "action", "state_value"))

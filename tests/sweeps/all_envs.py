@@ -84,6 +84,27 @@ def zoo(task, maker="parallel_env", **kwargs):
     return lambda: envs.PettingZooWrapper(getattr(importlib.import_module(task), maker)(), **kwargs)
 
 
+def robotics(name):
+    def make():
+        gymnasium.register_envs(importlib.import_module("gymnasium_robotics"))
+        return envs.GymEnv(name, max_episode_steps=5)
+
+    return make
+
+
+def minigrid():
+    wrappers = importlib.import_module("minigrid.wrappers")
+    return envs.GymWrapper(wrappers.ImgObsWrapper(gymnasium.make("MiniGrid-DoorKey-5x5-v0")))
+
+
+def robot(name, **kwargs):
+    return lambda: getattr(envs, name)(backend="mujoco", max_episode_steps=5, **kwargs)
+
+
+def pole():
+    return envs.GymEnv("InvertedPendulum-v5")
+
+
 def masked_taxi():
     taxi = envs.GymEnv(next(name for name in gym_family("toy_text") if "Taxi" in name))
     mask = Composite(action_mask=Categorical(2, (6,), dtype=torch.int8))
@@ -105,11 +126,12 @@ FAMILIES = {
         "Breakout": lambda: envs.GymEnv("ALE/Breakout-v5", frame_skip=4),
         "Seaquest (RAM)": lambda: envs.GymEnv("ALE/Seaquest-v5", obs_type="ram"),
     },
+    "Goal envs": {name: robotics(name) for name in ("PointMaze_UMaze-v3", "AntMaze_UMaze-v5")},
     "dm_control": {task: functools.partial(envs.DMControlEnv, *task.split("-")) for task in DM_CONTROL.split()},
     "PettingZoo": {
         "pistonball": zoo("pettingzoo.butterfly.pistonball_v6"),
         "multiwalker": zoo("pettingzoo.sisl.multiwalker_v10"),
-        "simple_spread": zoo("mpe2.simple_spread_v3"),
+        "simple_spread": zoo("mpe2.simple_spread_v4"),
         "tictactoe (turns, masks)": zoo("pettingzoo.classic.tictactoe_v3", "env", use_mask=True, done_on_any=True),
     },
     "VMAS": {
@@ -122,6 +144,17 @@ FAMILIES = {
         "PendulumEnv": envs.PendulumEnv,
         "TicTacToeEnv": envs.TicTacToeEnv,
         "ToyVLAEnv (text)": lambda: envs.ToyVLAEnv(batch_size=[2]),
+        "ChessEnv": lambda: envs.ChessEnv(include_san=True),
+        "ChessEnv (stateless)": lambda: envs.ChessEnv(stateful=False, include_fen=True),
+        "FinancialRegimeEnv": lambda: envs.FinancialRegimeEnv(),
+        **{name: robot(name) for name in ("AntEnv", "HumanoidEnv", "SatelliteEnv", "Walker2dEnv")},
+        "HopperEnv (float64)": robot("HopperEnv", dtype=torch.float64),
+    },
+    "Others": {
+        "OpenSpiel tic_tac_toe (masks)": lambda: envs.OpenSpielEnv("tic_tac_toe"),
+        "Level-based foraging": lambda: envs.LBForagingEnv("Foraging-8x8-2p-2f-v3"),
+        "MiniGrid DoorKey (image only)": minigrid,
+        "mo-hopper-v5 (vector reward)": lambda: envs.MOGymEnv("mo-hopper-v5"),
     },
     "Shapes": {
         "goal dict": custom(
@@ -135,6 +168,11 @@ FAMILIES = {
             spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([3, 4]), categorical_action_encoding=True
         ),
         "multi-binary": custom(spaces.MultiBinary(3), spaces.MultiBinary(2)),
+        "scalar": custom(box(), box()),
+        "no elements": custom(spaces.Dict(some=box(2), none=box(0)), box(1)),
+        "float16": custom(spaces.Box(-1, 1, (2,), np.float16), spaces.Box(-1, 1, (2,), np.float16)),
+        "varying length": custom(spaces.Dict(items=spaces.Sequence(box(2), stack=True)), box(1)),
+        "text space": custom(spaces.Dict(eye=box(2), news=spaces.Text(5)), box(1)),
         "masked": masked_taxi,
         "info keys": lambda: envs.GymEnv("HalfCheetah-v5").auto_register_info_dict(),
         "frame_skip": lambda: envs.GymEnv("Pendulum-v1", frame_skip=3),
@@ -142,7 +180,9 @@ FAMILIES = {
         "vector env": lambda: envs.GymWrapper(
             gymnasium.make_vec("InvertedPendulum-v5", 3, "sync", vector_kwargs={"autoreset_mode": "SameStep"})
         ),
-        "unlike agents, text": Unlike,
+        "batch of batches": lambda: envs.SerialEnv(2, lambda: envs.SerialEnv(2, pole)),
+        "batch without buffers": lambda: envs.SerialEnv(2, pole, use_buffers=False),
+        "unlike agents with text": Unlike,
     },
 }
 

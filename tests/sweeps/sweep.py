@@ -49,9 +49,15 @@ class Replay(TensorDictModuleBase):
         return td.update(self.actions[(self.position - 1) % STEPS].clone())
 
 
+def masks_of(env):
+    masks = {key: getattr(spec, "mask", None) for key, spec in env.full_action_spec.items(True, True)}
+    return {key: mask.tolist() for key, mask in masks.items() if mask is not None}
+
+
 def assert_matches_stock(make_stock, make_ours):
     stock = make_stock()
     expected, actions = record(stock)
+    masks = masks_of(stock)
     try:
         check_env_specs(stock)
         specs_are_true = True
@@ -69,6 +75,7 @@ def assert_matches_stock(make_stock, make_ours):
 
     env = make_ours()
     compare(seeded(env).rollout(STEPS, Replay(env, actions), break_when_any_done=False, return_contiguous=False))
+    assert masks_of(env) == masks
     if specs_are_true:
         check_env_specs(env)
     env.close(raise_if_closed=False)

@@ -16,7 +16,7 @@ from torchrl.envs import DoubleToFloat, GymEnv, TransformedEnv
 from torchrl.envs import transforms as T
 
 from mps_transforms import make_collector, mps_ready
-from mps_transforms._transforms.simulator_side import flatten
+from mps_transforms._transforms.stack import flatten
 
 OBS, NEAR = ["observation"], ("sensors", "near")
 
@@ -79,6 +79,7 @@ CASES = {
         lambda: T.SatelliteAttitudeTransform(num_cmgs=4, **MACRO),
     ),
     "URScriptPrimitiveTransform": (robot, lambda: T.URScriptPrimitiveTransform(**MACRO)),
+    "ActionChunkTransform": (hopper, lambda: T.ActionChunkTransform(2)),
     "ActionDiscretizer": (hopper, lambda: T.ActionDiscretizer(5)),
     "ActionMask": (
         lambda: masked_taxi().base_env,
@@ -123,9 +124,11 @@ CASES = {
     "ModuleTransform": (cartpole, lambda: T.ModuleTransform(module=TensorDictModule(network(4), OBS, OBS))),
     "MultiAction": (lambda: GymEnv("Reacher-v5"), lambda: T.MultiAction(stack_rewards=False)),
     "NextObservationDelta": (cartpole, lambda: T.NextObservationDelta()),
+    "NextStateReconstructor": (hopper, lambda: T.NextStateReconstructor()),
     "NoopResetEnv": (lambda: GymEnv("Reacher-v5"), lambda: T.NoopResetEnv(3)),
     "ObservationNorm": (hopper, lambda: T.ObservationNorm(0.3, 1.7, OBS, standard_normal=True)),
     "PermuteTransform": (camera, lambda: T.PermuteTransform((-1, -3, -2), ["pixels"])),
+    "PolicyAgeFilter": (hopper, lambda: T.PolicyAgeFilter(0, 1)),
     "PolicyVersion": (hopper, lambda: T.PolicyVersion()),
     "RNDTransform": (cartpole, lambda: T.RNDTransform(network(4, 3), nn.Sequential(network(4), network(4, 3)))),
     "RandomTruncationTransform": (hopper, lambda: [T.StepCounter(), T.RandomTruncationTransform(2, 4)]),
@@ -156,8 +159,8 @@ CASES = {
 ELSEWHERE = {
     "base classes": "Transform ObservationTransform RayTransform",
     "need a download": "R3MTransform VC1Transform VIPTransform VIPRewardTransform Tokenizer",
-    "for replay buffers only": "ActionChunkTransform BurnInTransform DecodeVideoTransform MultiStepTransform "
-    "NextStateReconstructor PolicyAgeFilter RandomCropTensorDict Reward2GoTransform",
+    "needs FFmpeg": "DecodeVideoTransform",
+    "in test_buffer_sweep.py": "BurnInTransform MultiStepTransform RandomCropTensorDict Reward2GoTransform",
     "in the env sweep": "AutoResetTransform VecGymEnvTransform",
     "tested below": "PinMemoryTransform Timer",
 }
