@@ -1,6 +1,7 @@
-"""Every private name of TorchRL, tensordict and PyTorch that the library reads or writes, each with its reason.
+"""The private names of TorchRL, tensordict, PyTorch and Ray that the library reads or writes, each with its reason.
 
-What our subclasses inherit or override is not here. `tests/test_upstream.py` pins both kinds.
+What our subclasses inherit or override is not here, nor what `watch_transfers` patches, which is in
+`_diagnosis/hooks.py`. `tests/test_upstream.py` pins these and the inherited ones, and fails on any other.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
+from importlib import resources
 from typing import Any
 from unittest import mock
 
@@ -16,11 +18,15 @@ import torch._dynamo
 from tensordict import TensorDict, TensorDictBase
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ParallelEnv, Transform, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.common import _EnvWrapper
 from torchrl.envs.utils import _make_compatible_policy
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""The dicts in a module's `__dict__` whose entries users write as attributes."""
 
 
 def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: torch.device | None) -> TensorDict:
@@ -96,6 +102,16 @@ def next_batch(collector: Any) -> TensorDictBase | None:
     if collector._iterator is None:
         collector._iterator = iter(collector)
     return next(collector._iterator, None)
+
+
+def prefetches(buffer: ReplayBuffer) -> bool:
+    """Whether samples are made on other threads. The `prefetch` argument has no public attribute."""
+    return buffer._prefetch
+
+
+def dispatch_table() -> str:
+    """The YAML that PyTorch's operators are built from. Only a macOS build registers the MPS kernels that it lists."""
+    return resources.files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text("utf-8")
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict, dict]:

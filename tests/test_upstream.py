@@ -1,6 +1,11 @@
 """Pins on what the library assumes of TorchRL, tensordict, PyTorch and Ray. A failure here names what has changed."""
 
+import ast
+import functools
+import importlib
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,28 +14,86 @@ from kit import Wide
 from tensordict import TensorDict
 from torchrl import envs
 from torchrl.collectors import Collector, MultiCollector
-from torchrl.data import Bounded
-from torchrl.modules import LSTMModule
+from torchrl.data import Bounded, ReplayBuffer
+from torchrl.modules import LSTMModule, RandomPolicy
 
 from mps_transforms import ObservationNorm, _upstream
 from mps_transforms._builder.pipeline import Pipeline
 from mps_transforms._builder.stepping import CastEnv
+from mps_transforms._collector.on_ray import RayWorkers
+from mps_transforms._collector.processes import SyncWorkers
 from mps_transforms._collector.single import LocalCollector
+from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
 from mps_transforms._transforms.crossing import DeviceCast
 
-# The private methods that each subclass overrides or calls. An override of a name that is gone would never run.
-HOOKS = {
-    DeviceCast: "_call _step _reset _inv_call _reset_env_preprocess",
-    ObservationNorm: "_apply_transform _inv_apply_transform _apply _save_to_state_dict _load_from_state_dict",
-    Pipeline: "_step _reset _post_step_mdp_hooks _check_batched_worker_compat",
-    CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done",
+# The private names that each subclass overrides, calls or sets. An override of a name that is gone would never run.
+INHERITED = {
+    DeviceCast: "_call _step _reset _inv_call _reset_env_preprocess _reset_on_native_autoreset",
+    ObservationNorm: "_apply_transform _inv_apply_transform _apply _buffers _save_to_state_dict _load_from_state_dict",
+    Pipeline: "_step _reset _reset_on_native_autoreset _post_step_mdp_hooks _check_batched_worker_compat",
+    CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done _cache",
     LocalCollector: "_update_traj_ids _traj_pool _iterator",
+    SyncWorkers: "_frames _iter _traj_pool",
+    RayWorkers: "_weight_sync_initialized",
 }
+PACKAGE = Path(_upstream.__file__).parent
 
 
-@pytest.mark.parametrize("ours", HOOKS)
-def test_every_hook_exists_upstream(ours):
-    assert [name for name in HOOKS[ours].split() if not hasattr(ours.__base__, name)] == []
+@functools.cache
+def upstream_names(ours):
+    """The attributes that the bases of a class of ours have, or give their instances."""
+    bases = [base for base in ours.__mro__ if base.__module__.startswith(("torch", "tensordict"))]
+    assigned = re.findall(r"self\.(\w+)|__setattr__\(\"(\w+)", "".join(map(inspect.getsource, bases)))
+    return {name for names in (*assigned, *map(dir, bases)) for name in names}
+
+
+def private_attributes(tree):
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute | ast.FunctionDef)]
+    names = {node.attr if isinstance(node, ast.Attribute) else node.name for node in nodes}
+    return {name for name in names if name.startswith("_") and not name.endswith("__")}
+
+
+@pytest.mark.parametrize("ours", INHERITED)
+def test_every_inherited_name_exists_upstream(ours):
+    assert set(INHERITED[ours].split()) - upstream_names(ours) == set()
+
+
+def test_no_other_private_name_of_theirs_is_used_or_shadowed():
+    used, defined, inherited = set(), set(), set()
+    for file in PACKAGE.rglob("*.py"):
+        if file.name in ("_upstream.py", "hooks.py", "__main__.py"):
+            continue
+        tree = ast.parse(file.read_text())
+        module = importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
+        used |= private_attributes(tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                inherited |= private_attributes(node) & upstream_names(getattr(module, node.name))
+            elif isinstance(node, ast.FunctionDef | ast.keyword):
+                defined.add(node.arg if isinstance(node, ast.keyword) else node.name)
+            elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+                defined.add(node.id if isinstance(node, ast.Name) else node.attr)
+            elif isinstance(node, ast.ImportFrom) and not node.level and node.module != "__future__":
+                assert "._" not in ".".join([node.module, *(alias.name for alias in node.names)]), file
+    assert (used - defined | inherited) - set(" ".join(INHERITED.values()).split()) == set()
+
+
+def test_an_envs_cache_is_emptied_with_its_specs():
+    env = envs.TransformedEnv(Wide())
+    env._cache["ours"] = 1
+    env.empty_cache()
+    assert "ours" not in env._cache
+
+
+def test_a_module_reads_its_device_through_the_function_that_onhost_watches():
+    assert "_parse_to(" in inspect.getsource(torch.nn.Module.to)
+
+
+def test_a_wrapper_and_a_random_policy_copy_the_action_spec_and_a_move_drops_its_mask():
+    base = envs.GymEnv("CartPole-v1", categorical_action_encoding=True)
+    copies = envs.TransformedEnv(base).action_spec, RandomPolicy(base.action_spec).action_spec
+    base.action_spec.update_mask(torch.tensor([True, False]))
+    assert [spec.mask for spec in (*copies, base.action_spec.to("meta"))] == [None] * 3
 
 
 def test_the_lean_step_leaves_out_only_partial_steps_and_presets():
@@ -100,6 +163,24 @@ def test_recent_frames_are_recognised(transform):
     assert [_upstream.holds_recent_frames(name) for name, _ in transform.named_buffers()] == [True]
 
 
+def test_a_module_keeps_its_attributes_in_these_tables():
+    module = torch.nn.BatchNorm1d(1)
+    module.child = torch.nn.Identity()
+    names = {name for table in _upstream.MODULE_TABLES for name in vars(module)[table]}
+    assert {"weight", "running_mean", "child"} <= names
+
+
+def test_prefetching_can_be_read_off_a_buffer():
+    assert _upstream.prefetches(ReplayBuffer(batch_size=1, prefetch=1))
+    assert not _upstream.prefetches(ReplayBuffer(batch_size=1))
+
+
+def test_pytorch_ships_its_dispatch_table():
+    lacking = operators_without_mps_kernel()
+    assert {"special_ndtri", "_pdist_backward"} <= lacking
+    assert lacking.isdisjoint({"add", "addmm", "tanh", "convolution", "native_batch_norm", "mkldnn_rnn_layer"})
+
+
 def test_compiled_modules_are_recognised():
     module = torch.nn.Identity()
     assert _upstream.is_compiled(torch.compile(module, backend="eager")) and not _upstream.is_compiled(module)
@@ -113,7 +194,6 @@ def test_a_recurrent_policy_gets_its_transforms():
 
 def test_workers_run_the_given_collector_class_and_no_weight_scheme_without_a_policy():
     assert {"collector_class", "policy_factory"} <= set(inspect.signature(MultiCollector.__init__).parameters)
-    assert all(f"self.{name} = " in inspect.getsource(MultiCollector) for name in ("_frames", "_iter", "_traj_pool"))
     assert "return_same_td" in inspect.signature(Collector.__init__).parameters
     assert "isinstance(policy, nn.Module)" in inspect.getsource(MultiCollector.__init__)
 

@@ -1,4 +1,4 @@
-"""The state dict of a stack: what it has learnt, and not what it remembers of an episode."""
+"""State dicts that load anywhere. That of a stack holds what it has learnt, and nothing of an episode."""
 
 from __future__ import annotations
 
@@ -9,10 +9,22 @@ from torch import Tensor, nn
 from torchrl.envs import Transform
 
 from .. import _upstream
-from .._transfer.devices import CPU
-from .._transfer.tensors import conform
+from .._transfer.devices import CPU, is_on_device
+from .._transfer.tensors import conform, move
 from .._transforms.norm import normalisers, restored_on_error
 from .._transforms.stack import flatten
+
+
+def portable(state: Any) -> Any:
+    """A copy of a state dict with every tensor on the CPU, after one wait. Statistics stay in float64."""
+    values, layout = _upstream.tree_flatten(state)
+    away = [index for index, value in enumerate(values) if isinstance(value, Tensor) and is_on_device(value)]
+    fetched = dict(zip(away, move([values[index].detach() for index in away], CPU), strict=True))
+    copies = [
+        fetched[index] if index in fetched else value.detach().clone() if isinstance(value, Tensor) else value
+        for index, value in enumerate(values)
+    ]
+    return _upstream.tree_unflatten(copies, layout)
 
 
 def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:

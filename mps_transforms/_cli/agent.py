@@ -10,13 +10,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl.data import Bounded, OneHot
-from torchrl.envs import (
-    DTypeCastTransform,
-    EnvBase,
-    ExplorationType,
-    RewardSum,
-    set_exploration_type,
-)
+from torchrl.envs import DTypeCastTransform, EnvBase, ExplorationType, RewardSum, set_exploration_type
 from torchrl.modules import MLP, OneHotCategorical, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE

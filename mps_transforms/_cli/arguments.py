@@ -1,14 +1,10 @@
-"""Argument types and wording that the subcommands share."""
+"""Argument types and defaults that the subcommands share."""
 
 from __future__ import annotations
 
 import argparse
 import re
 from collections.abc import Callable
-
-import torch
-
-from .machine import is_software_device
 
 DEFAULT_ENV = "InvertedDoublePendulum-v4"
 
@@ -30,8 +26,3 @@ def count(least: int = 1, most: int = 10**12) -> Callable[[str], int]:
 
 
 seed = count(0, 2**32 - 1)
-
-
-def describe(device: torch.device) -> str:
-    """The device's name, which says so if it is the software stand-in."""
-    return f"{device.type} (the software test device)" if is_software_device(device) else device.type

@@ -23,7 +23,6 @@ from .self_checks import SELF_CHECKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `check`."""
     parser.add_argument(
         "target",
         nargs="?",

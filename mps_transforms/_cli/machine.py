@@ -26,12 +26,11 @@ def is_software_device(device: torch.device) -> bool:
 def machine(device: torch.device) -> dict[str, str]:
     """Labelled facts about `device`, this computer and the installed packages. None names a user or a path."""
     system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
-    processor = _processor()
-    facts = {"device": _describe(device, processor)}
+    facts = {"device": describe(device)}
     if device.type != "mps" and (reason := why_no_mps()) is not None:
         facts["mps"] = f"unavailable: {reason}"
     facts |= {
-        "processor": f"{processor}, {os.cpu_count()} cores",
+        "processor": f"{_processor()}, {os.cpu_count()} cores",
         "system": f"{system} ({platform.machine()})",
         "python": platform.python_version(),
     }
@@ -39,12 +38,13 @@ def machine(device: torch.device) -> dict[str, str]:
     return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 
-def _describe(device: torch.device, processor: str) -> str:
+def describe(device: torch.device) -> str:
+    """The device and its hardware."""
     if is_software_device(device):
         return "mps (software device on the CPU, not an Apple GPU)"
     if device.type == "cuda":
         return f"cuda ({torch.cuda.get_device_name(device)})"
-    return f"mps ({processor})" if device.type == "mps" else device.type
+    return f"mps ({_processor()})" if device.type == "mps" else device.type
 
 
 def _processor() -> str:

@@ -14,7 +14,8 @@ from mps_transforms import make_collector
 
 from .._transfer.devices import resolve_device
 from .agent import FRAMES_PER_BATCH, Agent, make_env
-from .arguments import DEFAULT_ENV, count, describe, seed
+from .arguments import DEFAULT_ENV, count, seed
+from .machine import describe
 from .run_folder import RunFolder
 
 _DEFAULTS = {"env": DEFAULT_ENV, "frames": 50_000, "seed": 0, "envs": 1, "workers": 0}
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
                 loss = agent.learn(batch, frames / total)
                 if not math.isfinite(loss):
                     raise RuntimeError(f"The loss is {loss} after {frames} frames. {folder.checkpoint} is from before.")
-                ends = agent.to_cpu(batch["next"].select("episode_reward", "done", "reward"))
+                ends = agent.to_cpu(batch["next"].select("episode_reward", "done"))
                 returns = ends["episode_reward"][ends["done"]]
                 frames += batch.numel()
                 mean = returns.mean().item() if len(returns) else None

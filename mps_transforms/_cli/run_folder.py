@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._collector.delivery import portable
+from .._builder.state import portable
 
 FORMAT = "mps-transforms ppo"
 FORMAT_VERSION = 1

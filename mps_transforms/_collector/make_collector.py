@@ -13,6 +13,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
 from .. import _upstream
+from .._builder.policy_inputs import input_keys
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import make_env, unwrap
 from .._transfer.devices import CPU, device_of, refuse_default_device, resolve_device
@@ -23,7 +24,7 @@ from .acting_env import ActingEnv, split_at_cast, usable_env
 from .delivery import Delivery
 from .mirror import Mirror
 from .parent import Parent
-from .policy import input_keys, materialize
+from .policy import check_inputs, materialize
 from .processes import AsyncWorkers, SyncWorkers
 from .single import LocalCollector
 
@@ -75,8 +76,9 @@ def make_collector(
 
     if kwargs.setdefault("auto_register_policy_transforms", False):
         _upstream.add_policy_transforms(owner, policy)
-    keys = input_keys(policy, owner, check=not kwargs.get("trust_policy"))
-    acting = _acting_env(owner, acts_on or learner, keys, policy is None)
+    if not kwargs.get("trust_policy"):
+        check_inputs(policy, owner)
+    acting = _acting_env(owner, acts_on or learner, input_keys(policy, owner), policy is None)
     materialize(policy, acting)
     mirror = Mirror(policy) if acts_on == CPU else None
     if workers:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _upstream
+from .._transfer import object_graph as graph
 from .._transfer.devices import CPU
 from .._transfer.tensors import move
-from . import object_graph as graph
 
 
 class Mirror:
@@ -124,6 +124,15 @@ class Mirror:
                 graph.fill(twin, new)
         self._twins[key], self._given[key] = (node, twin), new
         return twin
+
+
+def refuse_background(uses_device: bool) -> None:
+    """`start()` collects on a second thread, which must not use the device."""
+    if uses_device:
+        raise RuntimeError(
+            "collector.start() would read the policy on the device from a second thread, and MPS supports one. "
+            "Iterate over the collector instead, or pass num_collectors=1 to collect in a worker process."
+        )
 
 
 def _same(first: dict, second: dict) -> bool:

@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors.distributed import RayCollector
 
 from .. import _upstream
-from .delivery import refuse_background
+from .mirror import refuse_background
 from .parent import Parent
 from .worker import WorkerCollector
 

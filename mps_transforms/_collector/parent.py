@@ -14,8 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl import envs
 
+from .._builder.state import portable
 from .acting_env import ActingEnv, split_at_cast
-from .delivery import portable
 from .mirror import Mirror
 from .worker import Recipe, Update, dumps, pickled_env, statistics_of, weights_of
 

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, set_exploration_type
 from torchrl.envs.utils import ExplorationType
 from torchrl.modules import RandomPolicy
 
 from .. import _upstream
+from .._builder.policy_inputs import missing_inputs, offered_keys
 from .._transfer.devices import device_of
-from .._transfer.trees import path_of, spec_keys, unknown_key
+from .._transfer.trees import unknown_key
 from .._transforms.casts import SafeDeviceCast
 
 
@@ -31,23 +32,13 @@ class RandomActor(RandomPolicy):
         return tensordict.update(self._env.full_action_spec.rand())
 
 
-def input_keys(policy: Any, env: EnvBase, check: bool) -> list[NestedKey] | None:
-    """The keys of `env` that `policy` reads, or `None` if it doesn't say."""
-    if not hasattr(policy, "in_keys"):
-        return None
-    known = spec_keys(env.observation_spec, env.full_done_spec, env.full_state_spec, env.full_action_spec)
-    # Exploration modules read `is_init` without saying so.
-    keys = [key for key in known if path_of(key)[-1] == "is_init"]
-    for key in policy.in_keys:
-        if any(path_of(name)[: len(path_of(key))] == path_of(key) for name in known):
-            keys.append(key)
-        elif check and key not in getattr(policy, "out_keys", ()) and path_of(key)[0] not in ("_", "collector"):
-            error = unknown_key("The policy", key, known)
-            raise ValueError(
-                f"{error} Change its in_keys, or add the transform that makes the key; a recurrent policy needs "
-                "InitTracker() and its make_tensordict_primer()."
-            )
-    return keys
+def check_inputs(policy: Any, env: EnvBase) -> None:
+    """Refuse a policy that reads a key which `env` lacks."""
+    for key in missing_inputs(policy, env):
+        raise ValueError(
+            f"{unknown_key('The policy', key, offered_keys(env))} Change its in_keys, or add the transform that makes "
+            "the key; a recurrent policy needs InitTracker() and its make_tensordict_primer()."
+        )
 
 
 def materialize(policy: Any, env: EnvBase) -> None:

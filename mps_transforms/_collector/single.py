@@ -12,11 +12,11 @@ from torch import nn
 from torchrl.collectors import Collector
 
 from .. import _upstream
+from .._builder.state import portable
 from .._transfer.devices import CPU
 from .._transforms.simulator_side import home_of
 from .acting_env import ActingEnv
-from .delivery import portable, refuse_background
-from .mirror import Mirror
+from .mirror import Mirror, refuse_background
 from .policy import RandomActor, naming_act_on
 
 

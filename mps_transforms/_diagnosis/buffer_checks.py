@@ -9,13 +9,13 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.envs import DeviceCastTransform
 
+from .. import _upstream
 from .._transfer.tensors import MAX_ELEMENTS, NARROW
 from .._transfer.trees import Path, key_of, tensor_leaves
 from .._transforms.crossing import DeviceCast
 from .._transforms.stack import flatten
-from .internals import prefetches
+from .preserve import preserved
 from .report import SEE_TRACEBACK, Finding, listed
-from .state import preserved
 
 _SAME_OPTIONS = "# With your own class, sampler and other transforms:\n"
 
@@ -29,7 +29,7 @@ def check_buffer(buffer: ReplayBuffer, data: TensorDictBase | None, device: str)
     on_host = "replay_buffer = ReplayBuffer(storage=LazyTensorStorage(replay_buffer.storage.max_size), "
     on_host += f"batch_size={buffer.batch_size})"
 
-    if prefetches(buffer) and (stored_on == "mps" or any(cast.device.type == "mps" for cast in casts)):
+    if _upstream.prefetches(buffer) and (stored_on == "mps" or any(cast.device.type == "mps" for cast in casts)):
         cause = "Prefetching uses the device from other threads, and MPS supports one. Leave prefetch= out."
         repair = f"replay_buffer = ReplayBuffer(storage=replay_buffer.storage, batch_size={buffer.batch_size})"
         yield Finding("buffer", "replay_buffer (prefetch)", cause, f"{_SAME_OPTIONS}{repair}\n{add_cast}")

@@ -19,8 +19,8 @@ from . import stack_checks
 from .buffer_checks import check_buffer
 from .env_checks import failure, try_env
 from .policy_checks import check_policy
+from .preserve import close, preserved, preserved_env, preserved_random_state
 from .report import Finding, Report, listed
-from .state import close, preserved, preserved_env, preserved_random_state
 
 
 def diagnose(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -16,18 +17,19 @@ from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from .. import _upstream
+from .._builder.policy_inputs import input_keys, missing_inputs
 from .._builder.simulator import unwrap
-from .._collector.policy import input_keys
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW
-from .._transfer.trees import key_of, path_of, spec_keys, spec_leaves, tensor_leaves
+from .._transfer.trees import is_under, key_of, spec_keys, spec_leaves, tensor_leaves
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .hooks import Observer
-from .internals import operators_without_mps_kernel
+from .preserve import tensors_and_specs, walk
 from .report import SEE_TRACEBACK, Finding, listed
-from .state import tensors_and_specs, walk
 
 _NAMED = 4
+# MPS sends the first two to the CPU by itself. PyTorch picks the others only for CPU tensors.
+_NO_KERNEL_NEEDED = re.compile("embedding_renorm|_linalg_svd|mkldnn|_for_cpu|_native_multi|_transformer_|_fused_sdp")
 
 
 class _Trial(Observer):
@@ -116,19 +118,30 @@ def check_policy(
         yield Finding("no-kernel", f"aten::{name}", cause, repair, None if error else trial.error)
 
 
+@functools.cache
+def operators_without_mps_kernel() -> frozenset[str]:
+    """Their names, without overloads."""
+    backends: dict[str, set[str]] = {}
+    for line in _upstream.dispatch_table().splitlines():
+        if declared := re.match(r"- func: (\w+)", line):
+            current = backends.setdefault(declared[1], set())
+        elif dispatch := re.match(r" {4}(\w[\w, ]*):", line):
+            current.update(dispatch[1].replace(",", " ").split())
+    lacking = (name for name, keys in backends.items() if "CPU" in keys and "MPS" not in keys)
+    return frozenset(name for name in lacking if not _NO_KERNEL_NEEDED.search(name))
+
+
 def _check_inputs(policy: Any, env: EnvBase, data: TensorDictBase, device: torch.device | None) -> Iterator[Finding]:
-    declared = input_keys(policy, env, check=False)
-    excused = [*(declared or ()), *data.keys(True), *getattr(policy, "out_keys", ())]
-    wanted = getattr(policy, "in_keys", ())
-    if missing := [key for key in wanted if key not in excused and path_of(key)[0] not in ("_", "collector")]:
+    if missing := [key for key in missing_inputs(policy, env) if key not in data.keys(True)]:
         known = spec_keys(env.observation_spec)
         cause = f"The policy reads this, and the env's observations are {listed(known)}."
         yield Finding("missing-input", listed(missing), cause, _supply(policy, missing, known))
-    inputs = [path_of(key) for key in (env.observation_spec.keys() if declared is None else declared)]
+    declared = input_keys(policy, env)
+    inputs = list(env.observation_spec.keys()) if declared is None else declared
     places = {
         key_of(path): leaf.device.type
         for path, leaf in tensor_leaves(data).items()
-        if any(path_of(key_of(path))[: len(prefix)] == prefix for prefix in inputs)
+        if any(is_under(path, key) for key in inputs)
     }
     # A policy that doesn't say what it reads may need only the keys that a keyed cast moves.
     if device is None or (declared is None and device.type in places.values()):

@@ -22,8 +22,8 @@ from .._transforms.calibration import Moments, measure
 from .._transforms.crossing import DeviceCast
 from .._transforms.norm import ObservationNorm
 from .._transforms.stack import flatten
+from .preserve import tensors_and_specs, walk
 from .report import Finding, listed
-from .state import tensors_and_specs, walk
 
 Stack = dict[str, Transform]
 """Transforms from the innermost, by the expression that reaches each."""

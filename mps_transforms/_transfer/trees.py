@@ -30,6 +30,12 @@ def path_of(key: NestedKey) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
+def is_under(leaf: Path | NestedKey, key: NestedKey) -> bool:
+    """Whether `leaf` is `key`, or lies in the group that `key` names."""
+    prefix = path_of(key)
+    return path_of(key_of(leaf))[: len(prefix)] == prefix
+
+
 def as_keys(keys: NestedKey | Iterable[NestedKey]) -> list[NestedKey]:
     """One key or several, as a list. As in TorchRL, a tuple of names is one nested key."""
     single = isinstance(keys, str) or (isinstance(keys, tuple) and keys and all(isinstance(key, str) for key in keys))

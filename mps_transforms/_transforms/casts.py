@@ -11,15 +11,7 @@ from torch import nn
 from torchrl.data import Composite
 
 from .._transfer.devices import DeviceLike, device_of
-from .._transfer.trees import (
-    Path,
-    as_keys,
-    key_of,
-    path_of,
-    spec_keys,
-    tensor_leaves,
-    unknown_key,
-)
+from .._transfer.trees import Path, as_keys, is_under, key_of, spec_keys, tensor_leaves, unknown_key
 from .crossing import DeviceCast
 from .simulator_side import is_partial
 from .stack import env_of
@@ -58,7 +50,6 @@ class KeyedDeviceCast(DeviceCast):
 
     def __init__(self, device: DeviceLike | None, keys: NestedKey | Iterable[NestedKey]) -> None:
         super().__init__(device, as_keys(keys))
-        self._paths = [path_of(key) for key in self.in_keys]
         self._merged_on_host = False
 
     @classmethod
@@ -74,8 +65,7 @@ class KeyedDeviceCast(DeviceCast):
         return cls(device, policy.in_keys)
 
     def _crosses(self, path: Path) -> bool:
-        names = path_of(key_of(path))
-        return any(names[: len(prefix)] == prefix for prefix in self._paths)
+        return any(is_under(path, key) for key in self.in_keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return a narrowed copy of `tensordict` with `keys` on the device."""
@@ -100,9 +90,9 @@ class KeyedDeviceCast(DeviceCast):
         return super().transform_output_spec(output_spec)
 
     def _check_keys(self, known: list[NestedKey]) -> None:
-        for path in self._paths:
-            if not any(path_of(key)[: len(path)] == path for key in known):
-                raise unknown_key(type(self).__name__, key_of(path), known)
+        for key in self.in_keys:
+            if not any(is_under(leaf, key) for leaf in known):
+                raise unknown_key(type(self).__name__, key, known)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(device={self.device}, keys={self.in_keys})"

@@ -17,14 +17,7 @@ from torchrl.envs import Transform
 from .. import _upstream
 from .._transfer.devices import CPU, DeviceLike, resolve_device
 from .._transfer.tensors import NARROW, check_size, may_be_infinite, move, narrow
-from .._transfer.trees import (
-    Path,
-    flat_entries,
-    key_of,
-    map_spec,
-    tensor_leaves,
-    with_leaves,
-)
+from .._transfer.trees import Path, flat_entries, key_of, map_spec, tensor_leaves, with_leaves
 from .masks import Masks, copy_mask
 from .simulator_side import SimulatorSide
 from .stack import env_of, flatten

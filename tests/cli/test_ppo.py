@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 from device import NAME
@@ -75,7 +76,7 @@ def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
     ("arguments", "message"),
     [
         ("--env CartPol-v1", "Did you mean"),
-        ("--env CarRacing-v3", "isn't one vector"),
+        ("--env Picture-v0", "isn't one vector"),
         ("--device msp", "Unknown device 'msp'"),
         ("--frames 0", "whole number"),
         ("--frames lots", "whole number"),
@@ -87,7 +88,11 @@ def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
         ("--out /dev/null", "is a file"),
     ],
 )
-def test_bad_input_is_one_line_and_writes_nothing(arguments, message, capsys):
+def test_bad_input_is_one_line_and_writes_nothing(arguments, message, capsys, monkeypatch):
+    def picture():
+        return gymnasium.wrappers.ReshapeObservation(gymnasium.make("CartPole-v1"), (2, 2))
+
+    monkeypatch.setitem(gymnasium.registry, "Picture-v0", gymnasium.envs.registration.EnvSpec("Picture-v0", picture))
     assert ppo(*arguments.split()) in (1, 2)
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not Path("runs").exists()

@@ -1,4 +1,4 @@
-"""Everything that a policy refers to, as a graph of containers whose entries can be read and written alike."""
+"""Everything that an object refers to, as a graph of containers whose entries can be read and written alike."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
 from .. import _upstream
-from .._transfer.devices import is_on_device
+from .devices import is_on_device
 
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype}
 _OPAQUE = (

@@ -18,8 +18,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._collector.object_graph import entries, fill, is_frozen
-from .internals import MODULE_TABLES
+from .._transfer.object_graph import entries, fill, is_frozen
 
 
 def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -109,7 +108,7 @@ def _children(name: str, node: Any) -> Iterator[tuple[str, Any]]:
                 if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
                     yield key, value
     for key, value in entries(node).items():
-        if isinstance(node, nn.Module) and key in MODULE_TABLES and isinstance(value, dict):
+        if isinstance(node, nn.Module) and key in _upstream.MODULE_TABLES and isinstance(value, dict):
             yield from ((f"{name}[{k}]" if k.isdigit() else f"{name}.{k}", v) for k, v in value.items())
         yield f"{name}[{key!r}]" if isinstance(node, dict | list | tuple | deque) else f"{name}.{key}", value
 
