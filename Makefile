@@ -1,7 +1,7 @@
 # Every target sets up what it needs, in .venv. On Linux, `mps` is the software test device, which needs g++.
 
-PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
-	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(not 11 <= sys.version_info.minor <= 14)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 ON_MPS := $(if $(filter Darwin,$(shell uname)),,tests/softmps/run)
 
@@ -40,7 +40,7 @@ bench: .venv/.bench
 	$(ON_MPS) $(BIN)/python benchmarks/training.py
 
 .venv/.package: pyproject.toml
-	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed, for example from: brew install python"; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Python 3.11 to 3.14 is needed. Try: brew install python@3.14"; exit 1; }
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
 	$(BIN)/pip install --quiet --editable .
