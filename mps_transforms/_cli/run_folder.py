@@ -64,10 +64,13 @@ class RunFolder:
             raise ValueError(f"{self.checkpoint} is truncated, damaged or not a checkpoint. {advice}") from error
         if not isinstance(state, dict) or state.get("format") != FORMAT:
             raise ValueError(f"{self.checkpoint} wasn't written by mps-transforms ppo. {advice}")
-        if state.get("format_version") != FORMAT_VERSION:
+        version = state.get("format_version")
+        if not isinstance(version, int) or version < 1:
+            raise ValueError(f"{self.checkpoint} is damaged: its format version is {version!r}. {advice}")
+        if version > FORMAT_VERSION:
             raise ValueError(
-                f"{self.checkpoint} has format version {state.get('format_version')}, which is newer than this "
-                f"release's {FORMAT_VERSION}. Upgrade mps-transforms."
+                f"{self.checkpoint} has format version {version}, which is newer than this release's "
+                f"{FORMAT_VERSION}. Upgrade mps-transforms."
             )
         for name, kind in _ENTRIES.items():
             if not isinstance(state.get(name), kind):

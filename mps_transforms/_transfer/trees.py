@@ -132,9 +132,9 @@ def map_spec(
         return type(spec)(*(map_spec(member, change, device, path) for member in spec.unbind(spec.dim)), dim=spec.dim)
     if isinstance(spec, Composite):
         children = {name: map_spec(child, change, device, (*path, name)) for name, child in spec.items()}
-        return Composite(
-            children, shape=spec.shape, device=device, data_cls=spec.data_cls, step_mdp_static=spec.step_mdp_static
-        )
+        options = {"data_cls": spec.data_cls, "step_mdp_static": spec.step_mdp_static}
+        names = spec.names if any(spec.names) else None
+        return Composite(children, shape=spec.shape, device=device, names=names, **options)
     return None if spec is None else change(path, spec)
 
 

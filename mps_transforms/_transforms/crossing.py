@@ -239,15 +239,16 @@ class DeviceCast(Transform):
 
     def _cast_spec(self, spec: TensorSpec, crosses: Callable[[Path], bool]) -> Any:
         def cast(path: Path, leaf: TensorSpec) -> TensorSpec:
-            leaf = leaf.to(NARROW[leaf.dtype]) if leaf.dtype in NARROW else leaf.clone()
-            if not crosses(path):
-                return leaf
-            if not isinstance(leaf, NonTensor):
-                check_size(key_of(path), torch.Size(leaf.shape), self.device)
-            moved = leaf.to(self.device)
+            copy = leaf.to(NARROW[leaf.dtype]) if leaf.dtype in NARROW else leaf.clone()
+            if crosses(path):
+                if not isinstance(leaf, NonTensor):
+                    check_size(key_of(path), torch.Size(leaf.shape), self.device)
+                copy = copy.to(self.device)
+            # A spec's `clone` and `to` drop its mask and its options, such as the one that keeps a dimension of 1.
+            vars(copy).update({name: value for name, value in vars(leaf).items() if isinstance(value, bool | str)})
             if getattr(leaf, "mask", None) is not None:
-                copy_mask(leaf, moved)
-            return moved
+                copy_mask(leaf, copy)
+            return copy
 
         return map_spec(spec, cast, self._data_device)
 

@@ -31,7 +31,7 @@ class Masks:
 
 
 def copy_mask(source: TensorSpec, leaf: TensorSpec) -> None:
-    """Give `leaf` the mask of `source`, on its own device. Some specs drop their mask in `to`."""
+    """Give `leaf` the mask of `source`, on its own device."""
     mask = source.mask
     leaf.mask = None if mask is None else conform(mask, mask.dtype, leaf.device or mask.device)
 

@@ -5,14 +5,16 @@ import inspect
 import pytest
 import torch
 import torchrl
-from all_envs import box, custom, masked_taxi, spaces
+from all_envs import box, custom, masked_taxi, pole, spaces
 from device import DEVICE
+from hypothesis import example, given, reject, settings
+from hypothesis import strategies as st
 from kit import Wide, assert_on, on_host
-from sweep import assert_matches_stock
+from sweep import assert_matches_stock, record
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import DoubleToFloat, GymEnv, TransformedEnv
+from torchrl.envs import DoubleToFloat, GymEnv, SerialEnv, TransformedEnv
 from torchrl.envs import transforms as T
 
 from mps_transforms import make_collector, mps_ready
@@ -185,10 +187,11 @@ def test_no_stock_transform_is_left_out():
     assert classes - set(CASES) - set(" ".join(ELSEWHERE.values()).split()) == set()
 
 
-@pytest.mark.parametrize("appended", [False, True], ids=["given", "appended"])
-@pytest.mark.parametrize("name", [name for name in CASES if hasattr(T, name) and name not in BROKEN_UPSTREAM])
-def test_the_numbers_are_the_cpus(name, appended):
-    base, make = CASES[name]
+def stock_and_ours(base, make, appended):
+    def stock():
+        env = TransformedEnv(base(), T.Compose(*flatten(*listed(make()))))
+        wide = any(spec.dtype == torch.float64 for spec in env.input_spec.values(True, True))
+        return env.append_transform(DoubleToFloat()) if wide else env
 
     def ours():
         if not appended:
@@ -198,11 +201,35 @@ def test_the_numbers_are_the_cpus(name, appended):
             env.append_transform(transform)
         return env
 
-    def stock():
-        env = TransformedEnv(base(), T.Compose(*flatten(*listed(make()))))
-        wide = any(spec.dtype == torch.float64 for spec in env.input_spec.values(True, True))
-        return env.append_transform(DoubleToFloat()) if wide else env
+    return stock, ours
 
+
+@pytest.mark.parametrize("appended", [False, True], ids=["given", "appended"])
+@pytest.mark.parametrize("name", [name for name in CASES if hasattr(T, name) and name not in BROKEN_UPSTREAM])
+def test_the_numbers_are_the_cpus(name, appended):
+    assert_matches_stock(*stock_and_ours(*CASES[name], appended))
+
+
+BASES = {"single": pole, "batched": lambda: SerialEnv(2, pole), "float32": lambda: GymEnv("Pendulum-v1")}
+STACKABLE = (
+    "ActionDiscretizer CatFrames ClipTransform InitTracker ObservationNorm RewardScaling RewardSum StepCounter "
+    "TargetReturn TimeMaxPool TrajCounter UnaryTransform VecNormV2"
+)
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(list(BASES)),
+    st.lists(st.sampled_from(STACKABLE.split()), min_size=2, max_size=5, unique=True),
+    st.booleans(),
+)
+@example("single", ["VecNormV2", "ActionDiscretizer"], False)
+def test_any_stack_that_works_on_the_cpu_gives_the_same_numbers(base, names, appended):
+    stock, ours = stock_and_ours(BASES[base], lambda: [CASES[name][1]() for name in names], appended)
+    try:
+        record(stock())
+    except RuntimeError:
+        reject()
     assert_matches_stock(stock, ours)
 
 

@@ -6,7 +6,7 @@ from device import CPU, DEVICE, traffic
 from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, scripted_rollout, tutorial_env
 from tensordict import TensorDict, lazy_stack, tensorclass
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer, Unbounded
+from torchrl.data import Composite, LazyTensorStorage, MultiCategorical, MultiOneHot, ReplayBuffer, Unbounded
 from torchrl.envs import (
     Compose,
     DoubleToFloat,
@@ -178,3 +178,12 @@ def test_a_source_that_was_changed_after_it_crossed_is_not_reused():
     data = env.rand_action(env.reset())
     counts[-1].add_(40)
     assert env.step(data)["next", "step_count"].item() == 1
+
+
+@pytest.mark.parametrize("keys", [None, []], ids=["moved", "left"])
+def test_a_spec_keeps_its_options_and_names(keys):
+    group = Composite(bits=MultiOneHot([2, 3], (2, 5), use_register=True), shape=(2,), names=["agent"])
+    spec = Composite(choice=MultiCategorical([5], remove_singleton=False), group=group)
+    cast = (SafeDeviceCast(DEVICE) if keys is None else KeyedDeviceCast(DEVICE, keys)).transform_observation_spec(spec)
+    assert cast["choice"].rand().shape == (1,)
+    assert cast["group"].names == ["agent"] and cast["group", "bits"].use_register
