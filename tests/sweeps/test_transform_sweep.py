@@ -9,8 +9,9 @@ from all_envs import box, custom, masked_taxi, pole, spaces
 from device import DEVICE
 from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
-from kit import Wide, assert_on, on_host
-from sweep import assert_matches_stock, record
+from kit import Wide, assert_on, assert_same, on_host
+from sweep import assert_matches_stock, record, seeded
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.data import Bounded, Composite, Unbounded
@@ -40,10 +41,26 @@ def images(*rest):
     return [T.ToTensorImage(), *rest]
 
 
-def network(size, outputs=None):
+def with_fixed_weights(make, *args, **kwargs):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(1)
-        return nn.Linear(size, outputs or size).requires_grad_(False)
+        return make(*args, **kwargs).requires_grad_(False)
+
+
+def network(size, outputs=None):
+    return with_fixed_weights(nn.Linear, size, outputs or size)
+
+
+def encoder(kind, model):
+    """With random weights, which need no download."""
+    return lambda: with_fixed_weights(kind, model, ["pixels"], size=8).eval()
+
+
+class Letters:
+    vocab_size = 128
+
+    def encode(self, text, **options):
+        return torch.tensor([list(text.encode())])
 
 
 def tokenizer():
@@ -132,6 +149,7 @@ CASES = {
     "PermuteTransform": (camera, lambda: T.PermuteTransform((-1, -3, -2), ["pixels"])),
     "PolicyAgeFilter": (hopper, lambda: T.PolicyAgeFilter(0, 1)),
     "PolicyVersion": (hopper, lambda: T.PolicyVersion()),
+    "R3MTransform": (camera, encoder(T.R3MTransform, "resnet18")),
     "RNDTransform": (cartpole, lambda: T.RNDTransform(network(4, 3), nn.Sequential(network(4), network(4, 3)))),
     "RandomTruncationTransform": (hopper, lambda: [T.StepCounter(), T.RandomTruncationTransform(2, 4)]),
     "RemoveEmptySpecs": (Wide, lambda: [T.ExcludeTransform(NEAR, ("sensors", "hits")), T.RemoveEmptySpecs()]),
@@ -151,20 +169,25 @@ CASES = {
     "TerminateTransform": (hopper, lambda: T.TerminateTransform(lambda td: td["observation"][..., 5:6] < 0)),
     "TimeMaxPool": (hopper, lambda: T.TimeMaxPool(OBS, T=3)),
     "ToTensorImage": (camera, images),
+    "Tokenizer": (
+        custom(spaces.Dict(news=spaces.Text(5)), box(1)),
+        lambda: T.Tokenizer(["news"], ["tokens"], tokenizer=Letters(), return_attention_mask=False),
+    ),
     "TrajCounter": (hopper, T.TrajCounter),
     "UnaryTransform": (hopper, lambda: T.UnaryTransform(OBS, ["squared"], fn=torch.square)),
     "UnsqueezeTransform": (hopper, lambda: T.UnsqueezeTransform(-1, in_keys=OBS)),
+    "VIPTransform": (camera, encoder(T.VIPTransform, "resnet50")),
     "VecNorm": (hopper, lambda: T.VecNorm(OBS)),
     "VecNormV2": (hopper, lambda: T.VecNormV2([*OBS, "reward"])),
     "gSDENoise": (hopper, lambda: T.gSDENoise(11, 3)),
 }
 ELSEWHERE = {
     "base classes": "Transform ObservationTransform RayTransform",
-    "need a download": "R3MTransform VC1Transform VIPTransform VIPRewardTransform Tokenizer",
+    "needs a download": "VC1Transform",
     "needs FFmpeg": "DecodeVideoTransform",
     "in test_buffer_sweep.py": "BurnInTransform MultiStepTransform RandomCropTensorDict Reward2GoTransform",
     "in the env sweep": "AutoResetTransform VecGymEnvTransform",
-    "tested below": "PinMemoryTransform Timer",
+    "tested below": "PinMemoryTransform Timer VIPRewardTransform",
 }
 
 BROKEN_UPSTREAM = ["MeanActionSelector"] if torchrl.__version__.startswith("0.14") else []  # On the CPU too.
@@ -244,6 +267,17 @@ def test_vecnorm_keeps_updating_until_it_is_frozen(act_on):
         assert_on(collector.next())
         means.append(running.loc["observation"].clone())
     assert not means[0].equal(means[1]) and means[1].equal(means[2])
+
+
+def test_a_reward_from_a_goal_image_is_the_cpus():
+    goal, make = torch.randint(255, (8, 8, 3), dtype=torch.uint8), encoder(T.VIPRewardTransform, "resnet50")
+
+    def run(env, device):
+        start = seeded(env).reset(TensorDict(goal_image=goal.to(device)))
+        act = torch.ones(2, 2, device=device)
+        return env.rollout(3, lambda td: td.set("action", act), tensordict=start, auto_reset=False)
+
+    assert_same(run(mps_ready(camera(), make(), device=DEVICE), DEVICE), run(TransformedEnv(camera(), make()), "cpu"))
 
 
 def test_a_timer_measures_steps():
