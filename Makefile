@@ -25,7 +25,7 @@ wheel: .venv/.dev  ## Build the wheel, and train with it outside the checkout.
 	tests/try_wheel $(BIN)/python
 
 sweep: .venv/.sweep
-	MUJOCO_GL=disable $(BIN)/python tests/sweeps/all_envs.py
+	MUJOCO_GL=disable RL_LOGGING_LEVEL=WARNING $(BIN)/python tests/sweeps/all_envs.py
 
 matrix: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" nox
