@@ -90,7 +90,7 @@ def holds_recent_frames(name: str) -> bool:
 def match_running_stats(norm: VecNormV2) -> None:
     """Give running statistics the dtype of their data, which is wider once a `DoubleToFloat` has given way."""
     if norm.stateful and norm._loc is not None:
-        data = norm.parent.fake_tensordict()["next"]
+        data = norm.parent.full_observation_spec.zero().update(norm.parent.full_reward_spec.zero())
         for stats in (norm._loc, norm._var):
             for key, value in list(stats.items(True, True)):
                 if data[key].is_floating_point() and data[key].dtype != value.dtype:

@@ -15,7 +15,7 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW
 from .._transforms.norm import ObservationNorm
-from .._transforms.stack import env_of, flatten
+from .._transforms.stack import env_of, flatten, unshare_lazy_buffers
 
 
 def as_transforms(items: Iterable[Any]) -> list[Transform]:
@@ -38,8 +38,10 @@ def as_transforms(items: Iterable[Any]) -> list[Transform]:
 def duplicate(transform: Transform) -> Transform:
     """A copy in no env, with buffers of its own. Parameters stay shared, so it still follows training."""
     copy = transform.clone()
+    unshare_lazy_buffers(copy)
     for name, buffer in copy.named_buffers(recurse=False):
-        setattr(copy, name, nn.UninitializedBuffer() if nn.parameter.is_lazy(buffer) else buffer.clone())
+        if not nn.parameter.is_lazy(buffer):
+            setattr(copy, name, buffer.clone())
     return copy
 
 

@@ -41,6 +41,10 @@ def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
 def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
     """Load `state`, less any recent frames. On an error the normalisers stay as they were."""
     state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
+    for module in transform.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if not nn.parameter.is_lazy(buffer) and 0 in buffer.stride():  # An expanded one can't be written to.
+                setattr(module, name, buffer.clone())
     with restored_on_error(normalisers(flatten(transform))):
         missing, unexpected = transform.load_state_dict(state, strict=False, **kwargs)
         missing = [name for name in missing if not _upstream.holds_recent_frames(name)]

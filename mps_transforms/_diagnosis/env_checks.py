@@ -67,6 +67,8 @@ def _check_specs(env: EnvBase, first: TensorDictBase, steps: list[TensorDictBase
         if key not in lasting:
             cause, repair = f"{cause} The spec was cached before a transform changed.", "env.empty_cache()"
         elif tensor is None:
+            if key not in map(key_of, tensor_leaves(env.fake_tensordict()["next"])):
+                continue  # A transform drops it from each step, and says so.
             repair = f"del spec[{key!r}]  # In the env or the transform that declares it."
         else:
             repair = "# In the env or the transform that declares it:\n"

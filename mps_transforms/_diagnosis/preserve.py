@@ -8,6 +8,7 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Iterator
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ def preserved(*roots: Any) -> Iterator[None]:
                 undo.callback(setattr, node.bit_generator, "state", node.bit_generator.state)
             elif isinstance(node, torch.Generator):
                 undo.callback(node.set_state, node.get_state())
+            elif isinstance(node, Synchronized):
+                undo.callback(setattr, node, "value", node.value)
             elif not is_frozen(node):
                 undo.callback(_restore_entries, node, type(node), entries(node))
         yield

@@ -9,12 +9,13 @@ from numbers import Real
 import torch
 from tensordict import NestedKey, unravel_key
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform
 from .._transfer.trees import spec_keys, unknown_key
 from .masks import Masks, simulator_draws
+from .stack import flatten, unshare_lazy_buffers
 
 Dims = int | Sequence[int] | None
 
@@ -90,6 +91,8 @@ class Moments:
 @torch.no_grad()
 def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
     """Feed each of `all_moments` with `frames` frames of `env`, and at least two steps."""
+    for transform in flatten(env.transform) if isinstance(env, TransformedEnv) else ():
+        unshare_lazy_buffers(transform)  # A transform's `parent` is made of clones.
     data, masks = env.reset(), Masks(env)
     draw = type(env).rand_action if simulator_draws(env) else EnvBase.rand_action
     for _ in range(max(2, math.ceil(frames / env.batch_size.numel()))):

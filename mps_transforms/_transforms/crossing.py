@@ -92,6 +92,8 @@ class DeviceCast(Transform):
         if side is None or tensordict is None:
             return tensordict
         tensordict = self._inv_call(tensordict)
+        if tensordict.device != side.device:  # A batched env stacks this with its own output, which must agree.
+            tensordict = with_leaves(tensordict, tensor_leaves(tensordict), side.device)
         return tensordict if tensordict.is_empty() else self._start_counters(tensordict)
 
     def _start_counters(self, data: TensorDictBase) -> TensorDictBase:

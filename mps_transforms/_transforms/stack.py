@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torch import nn
 from torchrl.envs import Compose, EnvBase, Transform
 
 from .. import _upstream
@@ -16,6 +17,13 @@ def env_of(transform: Transform) -> EnvBase | None:
     """The env that holds `transform`. Unlike `container`, this doesn't raise in a replay buffer."""
     holder = _upstream.holder(transform)
     return env_of(holder) if isinstance(holder, Transform) else holder if isinstance(holder, EnvBase) else None
+
+
+def unshare_lazy_buffers(transform: Transform) -> None:
+    """A clone shares its original's lazy buffers, and by using one first would make the original's float32."""
+    for name, buffer in transform.named_buffers(recurse=False):
+        if nn.parameter.is_lazy(buffer):
+            setattr(transform, name, nn.UninitializedBuffer())
 
 
 def _is_plain_stack(transform: Transform) -> bool:

@@ -107,3 +107,11 @@ def test_a_pools_own_methods_do_not_bypass_the_transforms():
             env.rollout(200, break_when_any_done=False)
     finally:
         env.close()
+
+
+@pytest.mark.parametrize("device", [DEVICE, "cpu"], ids=["device", "cpu"])
+def test_members_without_buffers_reset_one_by_one(device):
+    lengths = [{"max_episode_steps": 2}, {"max_episode_steps": 3}]
+    batch = SerialEnv(2, lambda **kwargs: GymEnv("Pendulum-v1", **kwargs), create_env_kwargs=lengths, use_buffers=False)
+    data = mps_ready(batch, StepCounter(), device=device).rollout(4, break_when_any_done=False)
+    assert data["step_count"].squeeze(-1).tolist() == [[0, 1, 0, 1], [0, 1, 2, 0]]

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl import envs
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
-from torchrl.envs import EnvCreator, ParallelEnv, SerialEnv, VecNormV2
+from torchrl.envs import EnvCreator, ParallelEnv, SerialEnv, TrajCounter, VecNormV2
 
 from mps_transforms import SafeDeviceCast, mps_ready
 
@@ -138,3 +138,9 @@ def test_the_global_random_state():
     policy = actor(Apply(lambda self, x: x + random.random() + np.random.rand() + torch.randn_like(x))).to(DEVICE)
     env = mps_ready(Noise(), device=DEVICE)
     assert draws(lambda: found(env, policy)) == draws(lambda: None)
+
+
+def test_a_counter_in_shared_memory():
+    env = mps_ready(Noise(), TrajCounter(), device=DEVICE)
+    assert found(env) == []
+    assert env.reset()["traj_count"].item() == 0

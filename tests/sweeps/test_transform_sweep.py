@@ -18,7 +18,7 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import DoubleToFloat, GymEnv, SerialEnv, TransformedEnv
 from torchrl.envs import transforms as T
 
-from mps_transforms import make_collector, mps_ready
+from mps_transforms import diagnose, make_collector, mps_ready
 from mps_transforms._transforms.stack import flatten
 
 OBS, NEAR = ["observation"], ("sensors", "near")
@@ -233,6 +233,21 @@ def test_the_numbers_are_the_cpus(name, appended):
     assert_matches_stock(*stock_and_ours(*CASES[name], appended))
 
 
+@pytest.mark.parametrize("name", ["ActionDiscretizer", "CatFrames", "RNDTransform", "VecNorm", "VecNormV2"])
+def test_a_state_dict_loads_into_a_new_env(name):
+    _, make = stock_and_ours(*CASES[name], appended=False)
+    used, new = make(), make()
+    used.rollout(3)
+    new.load_state_dict(used.state_dict())
+    torch.testing.assert_close(new.state_dict(), used.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["ActionDiscretizer", "NextObservationDelta", "TimeMaxPool"])
+def test_diagnose_finds_no_fault_in_a_sound_transform(name):
+    _, make = stock_and_ours(*CASES[name], appended=False)
+    assert diagnose(make(), device=DEVICE).findings == []
+
+
 BASES = {"single": pole, "batched": lambda: SerialEnv(2, pole), "float32": lambda: GymEnv("Pendulum-v1")}
 STACKABLE = (
     "ActionDiscretizer CatFrames ClipTransform InitTracker ObservationNorm RewardScaling RewardSum StepCounter "
@@ -247,6 +262,7 @@ STACKABLE = (
     st.booleans(),
 )
 @example("single", ["VecNormV2", "ActionDiscretizer"], False)
+@example("float32", ["NextObservationDelta", "VecNormV2"], False)
 def test_any_stack_that_works_on_the_cpu_gives_the_same_numbers(base, names, appended):
     stock, ours = stock_and_ours(BASES[base], lambda: [CASES[name][1]() for name in names], appended)
     try:

@@ -7,7 +7,7 @@ from kit import Wide, on_host
 from tensordict import TensorDict
 from torchrl import envs
 from torchrl.data import Bounded
-from torchrl.envs import Compose, GymEnv, SerialEnv, TransformedEnv, check_env_specs
+from torchrl.envs import CatFrames, Compose, GymEnv, SerialEnv, TimeMaxPool, TransformedEnv, check_env_specs
 
 from mps_transforms import ObservationNorm, SafeDeviceCast
 
@@ -166,3 +166,14 @@ def test_members_with_unlike_bounds_keep_float64_statistics_and_their_own_bounds
     check_env_specs(env)
     env.step(env.reset().set("action", torch.tensor([[0.1], [0.3]], device=DEVICE)))
     assert norm.loc.dtype == torch.float64 and [actions[-1].item() for actions in base.actions] == [0.1, 0.3]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: CatFrames(2, -1, ["observation"]), lambda: TimeMaxPool(T=2)], ids=["cat", "max"]
+)
+def test_calibration_leaves_an_earlier_transforms_frames_in_float64(make):
+    norm = ObservationNorm(in_keys=["observation"], standard_normal=True)
+    env = TransformedEnv(Wide(), Compose(make(), norm))
+    norm.init_stats(50)
+    offset = env.rollout(20, break_when_any_done=False)["observation"][:, 0]  # 1e9, plus 0 to 6.
+    assert offset.std() > 0.3 and offset.abs().max() < 5
