@@ -19,7 +19,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torchrl.data import ReplayBuffer
-from torchrl.envs import EnvBase, ParallelEnv, Transform, VecNormV2
+from torchrl.envs import EnvBase, ParallelEnv, TrajCounter, Transform, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.common import _EnvWrapper
 from torchrl.envs.utils import _make_compatible_policy
@@ -95,6 +95,13 @@ def match_running_stats(norm: VecNormV2) -> None:
             for key, value in list(stats.items(True, True)):
                 if data[key].is_floating_point() and data[key].dtype != value.dtype:
                     stats.unlock_().set(key, value.to(data[key].dtype))
+
+
+def renew_counters(transforms: list[Transform]) -> None:
+    """A `TrajCounter` keeps its count in shared memory, and comes out of a pickle with none."""
+    for module in torch.nn.ModuleList(transforms).modules():
+        if isinstance(module, TrajCounter) and module._traj_count is None:
+            module._make_shared_value()
 
 
 def next_batch(collector: Any) -> TensorDictBase | None:

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import pickle
 import re
 from pathlib import Path
 
@@ -30,7 +31,9 @@ from mps_transforms._transforms.crossing import DeviceCast
 INHERITED = {
     DeviceCast: "_call _step _reset _inv_call _reset_env_preprocess _reset_on_native_autoreset",
     ObservationNorm: "_apply_transform _inv_apply_transform _apply _buffers _save_to_state_dict _load_from_state_dict",
-    Pipeline: "_step _reset _reset_on_native_autoreset _post_step_mdp_hooks _check_batched_worker_compat",
+    Pipeline: (
+        "_step _reset _reset_on_native_autoreset _post_step_mdp_hooks _rebuild_up_to _check_batched_worker_compat"
+    ),
     CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done _cache",
     LocalCollector: "_update_traj_ids _traj_pool _iterator",
     SyncWorkers: "_frames _iter _traj_pool",
@@ -168,6 +171,14 @@ def test_a_module_keeps_its_attributes_in_these_tables():
     module.child = torch.nn.Identity()
     names = {name for table in _upstream.MODULE_TABLES for name in vars(module)[table]}
     assert {"weight", "running_mean", "child"} <= names
+
+
+def test_a_counter_loses_its_count_in_a_pickle_and_gets_a_new_one():
+    counter = pickle.loads(pickle.dumps(envs.TrajCounter()))
+    with pytest.raises(AttributeError):
+        counter.state_dict()
+    _upstream.renew_counters([counter])
+    assert counter.state_dict() == {"traj_count": 0}
 
 
 def test_prefetching_can_be_read_off_a_buffer():

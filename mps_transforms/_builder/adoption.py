@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,7 +38,10 @@ def as_transforms(items: Iterable[Any]) -> list[Transform]:
 
 def duplicate(transform: Transform) -> Transform:
     """A copy in no env, with buffers of its own. Parameters stay shared, so it still follows training."""
-    copy = transform.clone()
+    copy = _duplicate_stack(transform) if type(transform).clone is Compose.clone else transform.clone()
+    for name, value in vars(copy).items():
+        if isinstance(value, MethodType) and value.__self__ is transform:  # It would lead back to the original's env.
+            vars(copy)[name] = MethodType(value.__func__, copy)
     unshare_lazy_buffers(copy)
     for name, buffer in copy.named_buffers(recurse=False):
         if not nn.parameter.is_lazy(buffer):
@@ -53,6 +57,11 @@ def release(transform: Transform, undo: contextlib.ExitStack) -> None:
         _replace(holder, transform, copy)
         undo.callback(_replace, holder, copy, transform)
     transform.reset_parent()
+    for module in transform.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if _upstream.holds_recent_frames(name):  # They have the dtype and the batch size of the earlier env.
+                setattr(module, name, nn.UninitializedBuffer())
+                undo.callback(setattr, module, name, buffer)
 
 
 def place(transform: Transform, device: torch.device) -> None:
@@ -63,6 +72,14 @@ def place(transform: Transform, device: torch.device) -> None:
     if device.type == "mps" and any(t.dtype in NARROW for t in (*transform.parameters(), *transform.buffers())):
         transform.float()
     transform.to(device)
+
+
+def _duplicate_stack(stack: Compose) -> Compose:
+    copy = Transform.clone(stack)  # Compose.clone gives a plain Compose, whatever the subclass.
+    copy.transforms = nn.ModuleList(map(duplicate, stack))
+    for transform in copy:
+        transform.set_container(copy)
+    return copy
 
 
 def _replace(holder: Any, old: Transform, new: Transform) -> None:

@@ -125,6 +125,12 @@ class Pipeline(Compose):
             following = transform._reset_on_native_autoreset(following, following)
         return following
 
+    def _rebuild_up_to(self, final_transform: Transform) -> tuple[Any, Any]:
+        parent, stack = super()._rebuild_up_to(final_transform)
+        if isinstance(final_transform, Compose) and stack is not None and not len(stack):
+            stack.append(Transform())  # TorchRL fails to find the parent of a nested transform with nothing before it.
+        return parent, stack
+
     def _check_batched_worker_compat(self) -> None:
         if self.calibrated_here:
             raise ValueError(

@@ -106,7 +106,8 @@ class Parent:
 def _plain(value: Any) -> Any:
     """`value` in a form that compares by content. Objects that aren't data compare as equal."""
     if isinstance(value, Tensor):
-        return cloudpickle.dumps(value.detach().flatten().contiguous().view(torch.uint8).numpy())
+        dense = value.detach().flatten().clone(memory_format=torch.contiguous_format)
+        return cloudpickle.dumps(dense.view(torch.uint8).numpy())
     if isinstance(value, dict | TensorDictBase):
         return {name: _plain(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple):

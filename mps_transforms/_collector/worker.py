@@ -16,14 +16,15 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase, Hash, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
+from .. import _upstream
 from .._builder.adoption import duplicate
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import OnHost, batch_recipe, in_worker, make_env, unwrap
-from .._builder.state import state_of
+from .._builder.state import load_state, state_of
 from .._transfer.devices import CPU, is_on_device
 from .acting_env import split_at_cast
 from .policy import RandomActor
@@ -44,7 +45,7 @@ def statistics_of(transforms: list[Transform]) -> list[dict[str, Any]]:
 
 
 def _stateful(transforms: list[Transform]) -> list[Transform]:
-    return [t for t in transforms if state_of(t)]
+    return [t for t in transforms if state_of(t) and not isinstance(t, Hash)]  # A Hash can't load its own state.
 
 
 class Update(NamedTuple):
@@ -85,6 +86,7 @@ def pickled_env(env: EnvBase, function: Callable[[], Any] | None) -> bytes:
     transforms = [duplicate(transform) for transform in split_at_cast(env)[0]]
 
     def build() -> EnvBase:
+        _upstream.renew_counters(transforms)
         return mps_ready(unwrap(make_env(cloudpickle.loads(make_simulator)))[0], *transforms, device=CPU)
 
     return dumps(OnHost(build), "env's stack")
@@ -151,7 +153,10 @@ class WorkerCollector(Collector):
         if update.revision != self._revision:
             self._revision = update.revision
             for transform, state in zip(self._followed, update.statistics, strict=True):
-                transform.load_state_dict(state)
+                if type(transform).load_state_dict is nn.Module.load_state_dict:
+                    load_state(transform, state)
+                else:
+                    transform.load_state_dict(state)
 
     def rollout(self) -> TensorDictBase:
         with self._reporting(self.worker_idx):

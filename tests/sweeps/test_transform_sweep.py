@@ -191,6 +191,7 @@ ELSEWHERE = {
 }
 
 BROKEN_UPSTREAM = ["MeanActionSelector"] if torchrl.__version__.startswith("0.14") else []  # On the CPU too.
+NAMES = [name for name in CASES if hasattr(T, name) and name not in BROKEN_UPSTREAM]
 
 
 def lives():
@@ -228,18 +229,51 @@ def stock_and_ours(base, make, appended):
 
 
 @pytest.mark.parametrize("appended", [False, True], ids=["given", "appended"])
-@pytest.mark.parametrize("name", [name for name in CASES if hasattr(T, name) and name not in BROKEN_UPSTREAM])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_numbers_are_the_cpus(name, appended):
     assert_matches_stock(*stock_and_ours(*CASES[name], appended))
 
 
-@pytest.mark.parametrize("name", ["ActionDiscretizer", "CatFrames", "RNDTransform", "VecNorm", "VecNormV2"])
-def test_a_state_dict_loads_into_a_new_env(name):
+@pytest.mark.usefixtures("start_method")
+@pytest.mark.filterwarnings("ignore:.*keeps updating in each worker")
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("MeanActionSelector", "VIPTransform")])
+def test_its_state_loads_into_a_new_env_and_it_runs_in_a_worker(name):
+    """No collector can batch what `MeanActionSelector` makes, and R3M stands for VIP, which is slow."""
     _, make = stock_and_ours(*CASES[name], appended=False)
     used, new = make(), make()
-    used.rollout(3)
+    used.rollout(3, return_contiguous=False)
     new.load_state_dict(used.state_dict())
     torch.testing.assert_close(new.state_dict(), used.state_dict(), rtol=0, atol=0)
+    expected = set(make_collector(new, frames_per_batch=4).next()["next"].keys(True, True))
+    collector = make_collector(used, num_collectors=1, frames_per_batch=4)
+    try:
+        batch = collector.next()
+    finally:
+        collector.shutdown()
+    assert_on(batch.flatten()[0])
+    assert set(batch["next"].keys(True, True)) == expected
+
+
+@pytest.mark.parametrize("name", ["CatFrames", "TimeMaxPool"])
+def test_frames_that_were_kept_in_float32_are_not_carried_over(name):
+    base, make = CASES[name]
+
+    def ours():
+        used = TransformedEnv(base(), T.Compose(DoubleToFloat(), make()))
+        used.rollout(2)
+        return mps_ready(used, device=DEVICE)
+
+    assert_matches_stock(stock_and_ours(base, make, False)[0], ours)
+
+
+def test_an_earlier_env_keeps_the_behaviour_of_a_compose_subclass():
+    class Doubling(T.Compose):
+        def _step(self, tensordict, next_tensordict):
+            return super()._step(tensordict, next_tensordict).set("reward", 2 * next_tensordict["reward"])
+
+    earlier = TransformedEnv(Wide(), Doubling(T.StepCounter()))
+    later = mps_ready(earlier, device=DEVICE)
+    assert [env.rollout(1)["next", "reward"].item() for env in (earlier, later)] == pytest.approx([0.2, 0.2])
 
 
 @pytest.mark.parametrize("name", ["ActionDiscretizer", "NextObservationDelta", "TimeMaxPool"])
