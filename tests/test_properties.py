@@ -5,7 +5,7 @@ import io
 import numpy as np
 import torch
 from device import CPU, DEVICE
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from kit import Wide, assert_same
 from tensordict import TensorDict
@@ -106,6 +106,7 @@ def test_specs_match_the_data_and_the_simulator_gets_its_own_dtypes(tree, batch,
 
 @quick
 @given(shapes, shapes, st.integers(2, 30))
+@example((2,), (0,), 2)
 def test_statistics_match_numpy_and_survive_a_state_dict(batch, features, steps):
     def make():
         norm = ObservationNorm(in_keys=[("seen", "a")], standard_normal=True)
@@ -113,7 +114,9 @@ def test_statistics_match_numpy_and_survive_a_state_dict(batch, features, steps)
 
     env, other = make(), make()
     env.transform.init_stats(steps * env.batch_size.numel())
-    seen = np.stack([each["a"].numpy() for each in env.base_env.emitted[:steps]]).reshape(-1, *features)
+    seen = np.stack([each["a"].numpy() for each in env.base_env.emitted[:steps]]).reshape(
+        steps * env.batch_size.numel(), *features
+    )
     np.testing.assert_allclose(env.transform.loc.numpy(), seen.mean(0), rtol=1e-12)
     np.testing.assert_allclose(env.transform.scale.numpy(), seen.std(0, ddof=1), rtol=1e-12)
     torch.save(env.state_dict(), file := io.BytesIO())

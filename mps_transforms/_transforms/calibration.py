@@ -53,7 +53,7 @@ class Moments:
         if not self.count:
             self._start(value, frame.ndim)
         variance, mean = torch.var_mean(frame, self._pooled, correction=0, keepdim=True)
-        added = frame.numel() // mean.numel()
+        added = math.prod(frame.shape[dim] for dim in self._pooled)
         shift, total = mean - self._mean, self.count + added
         self._squares = self._squares + variance * added + shift.square() * (self.count * added / total)
         self._mean = self._mean + shift * (added / total)
