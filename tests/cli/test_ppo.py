@@ -62,14 +62,14 @@ def test_a_seed_repeats_and_a_new_run_never_overwrites_unasked(capsys):
 
 
 def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
-    ppo("--env", "Pendulum-v1")
+    ppo("--env", "InvertedPendulum-v5")
     first = saved()
     assert ppo("--resume", "--frames", "128") == 0
     second = saved()
     torch.testing.assert_close(second["env"], first["env"], rtol=0, atol=0)
     assert [row["frames"] for row in second["metrics"]] == [64, 128]
     assert second["optimizer"]["state"][0]["step"] == 20
-    assert ppo("--resume", "--env", "CartPole-v1") == 1 and "trained on Pendulum-v1" in capsys.readouterr().err
+    assert ppo("--resume", "--env", "CartPole-v1") == 1 and "trained on InvertedPendulum-v5" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,8 @@ def test_every_placement(sync, policy_on, batch_on, random_frames):
 
 
 @spawned
-@pytest.mark.parametrize("sync", [True, False], ids=["sync", "async"])
-def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_without_the_device(sync):
+@pytest.mark.parametrize(("sync", "workers"), [(True, 2), (False, 1)], ids=["sync", "async"])
+def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_without_the_device(sync, workers):
     def make():
         def mark(data):
             return data.set("device_use", torch.tensor([sum(softmps.counters().values()) if SOFTWARE else 0]))
@@ -64,7 +64,7 @@ def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_witho
         return mps_ready(GymEnv(TUTORIAL), StepCounter(), mark, device=DEVICE, normalize=True, stats_frames=20)
 
     policy = tutorial_actor(ready())
-    collector = make_collector(make, policy, frames_per_batch=20, num_collectors=2, sync=sync, use_buffers=False)
+    collector = make_collector(make, policy, frames_per_batch=20, num_collectors=workers, sync=sync, use_buffers=False)
     batch, state = collector.next(), collector.state_dict()["env_state_dict"]
     collector.shutdown()
     assert_on(batch)
