@@ -29,6 +29,10 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if all(NAME in mark.args for mark in item.iter_markers("only_on"))]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The garbage collector needn't walk all that has been imported.
+
+
 @pytest.fixture(autouse=True)
 def device_rules():
     """Fail any test that races an upload, frees its source early or uses the device from a second thread."""

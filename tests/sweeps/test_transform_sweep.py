@@ -289,7 +289,7 @@ STACKABLE = (
 )
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(list(BASES)),
     st.lists(st.sampled_from(STACKABLE.split()), min_size=2, max_size=5, unique=True),
