@@ -1,4 +1,4 @@
-"""A million frames, then 50 collectors. It fails unless memory, threads, open files and processes stay flat."""
+"""A million frames, then 80 collectors. It fails unless memory, threads, open files and processes stay flat."""
 
 import gc
 import multiprocessing
@@ -41,14 +41,14 @@ def main():
         assert_flat(*readings)
 
     readings = []
-    for index in range(50):
+    for index in range(80):  # The first 30 let the allocator settle.
         multiprocessing.set_start_method("spawn" if index % 25 == 0 else "fork", force=True)
         workers = {} if index % 3 == 2 else {"num_collectors": 2, "sync": index % 3 == 0}
         collector = make_collector(env, actor, frames_per_batch=80, **workers)
         collector.next()
         collector.shutdown()
         del collector
-        if index in (4, 49):
+        if index in (29, 79):
             readings.append(usage(f"{index + 1} collectors"))
     assert_flat(*readings)
     assert readings[1][1]["processes"] == 0
