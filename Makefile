@@ -5,13 +5,16 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 BIN := .venv/bin
 ON_MPS := $(if $(filter Darwin,$(shell uname)),,tests/softmps/run)
 
-.PHONY: demo test lint docs wheel sweep matrix soak bench
+.PHONY: demo test quick lint docs wheel sweep matrix soak bench
 
 demo: .venv/.package  ## Train the PPO tutorial's agent. ARGS="--frames 5000" passes options on.
 	$(BIN)/mps-transforms ppo $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+quick: .venv/.test  ## The tests that start no process, for use before each commit.
+	$(BIN)/pytest -n 2 -m "not processes" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

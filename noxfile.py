@@ -7,7 +7,7 @@ nox.options.error_on_missing_interpreters = True
 PROJECT = nox.project.load_toml("pyproject.toml")
 NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
     "test_priorities",
-    "test_ray.py",
+    "test_on_ray.py",
     "workers.md",
     "test_spawned_workers_share_cpu_buffers",
 ]

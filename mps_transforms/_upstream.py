@@ -7,9 +7,13 @@ What our subclasses inherit or override is not here, nor what `watch_transfers` 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import re
+import traceback
 import weakref
 from collections.abc import Iterator
 from importlib import resources
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -17,6 +21,7 @@ import torch
 import torch._dynamo
 from tensordict import TensorDict, TensorDictBase
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
+from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, ParallelEnv, TrajCounter, Transform, VecNormV2
@@ -27,6 +32,9 @@ from torchrl.modules.utils.utils import _compute_missing_env_transforms
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in a module's `__dict__` whose entries users write as attributes."""
+
+TENSORDICT_CACHES = ("_cache", "_last_op", "__lock_parents_weakrefs")
+"""What a tensordict leaves out of a pickle. A copy that shared these would answer with its original's tensors."""
 
 
 def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: torch.device | None) -> TensorDict:
@@ -39,6 +47,11 @@ def overwrite(data: TensorDictBase, source: TensorDictBase) -> None:
     data.clear_device_().update(source)
     if source.device is not None:
         data._set_device(source.device)
+
+
+def replace_leaf(data: TensorDict, name: str, leaf: torch.Tensor) -> None:
+    """Put `leaf` in the place of one like it. The public `set` checks it, which takes five times as long."""
+    data._set_str(name, leaf, validated=True, inplace=False)
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -104,16 +117,71 @@ def renew_counters(transforms: list[Transform]) -> None:
             module._make_shared_value()
 
 
-def next_batch(collector: Any) -> TensorDictBase | None:
-    """TorchRL's `next()`, except that the batch keeps its device."""
-    if collector._iterator is None:
-        collector._iterator = iter(collector)
-    return next(collector._iterator, None)
+def batches(collector: Any) -> Iterator[TensorDictBase | None]:
+    """What `iter(collector)` gives in TorchRL, except that an error doesn't shut the collector down."""
+    collector._iteration_started = True
+    writes_whole = getattr(collector, "replay_write_mode", None) == "trajectory"  # TorchRL 0.14 lacks these two.
+    assembles = writes_whole and not getattr(collector, "_trajectory_writes_in_workers", False)
+    return collector._iter_by_trajectories() if assembles or collector.trajs_per_batch else collector.iterator()
+
+
+def set_policy(collector: Any, policy: Any) -> None:
+    """Have `collector` wrap, compile and act with another policy. No public call does."""
+    collector._setup_policy_and_weights(policy)
+
+
+def lay_out_batch(collector: Any) -> None:
+    """Have `collector` find its policy's outputs again. It drops in silence any that it didn't find at the start."""
+    collector._maybe_make_final_rollout(make_rollout=collector._use_buffers)
+
+
+def without_policy(collector: Any) -> dict[str, Any]:
+    """The attributes of `collector`, less what `set_policy` makes, some of which can't be pickled."""
+    made = ("_orig_policy_ref", "_wrapped_policy_uncompiled", "_wrapped_policy_maybe_compiled", "_policy_w_state_dict")
+    return {name: value for name, value in vars(collector).items() if name not in made}
+
+
+def start_episodes(collector: Any) -> None:
+    """Reset the env of `collector`. The public `reset` builds on the last step's data, which may be half made."""
+    collector._flush_trajectory_assembly()
+    collector._make_carrier()
+
+
+def add_steps(collector: Any, batch: TensorDictBase) -> None:
+    """Write `batch` to the replay buffer as `extend_buffer=False` does, and count it where TorchRL 0.15 counts."""
+    for step in batch.unbind(-1):
+        collector.replay_buffer.add(step)
+    getattr(collector, "_record_replay_write", int)(batch.numel())
+
+
+def process_counters(collector: Any) -> dict[str, Any]:
+    """The counters of a multi-process collector, without its workers, and without a lock that a dead one may hold."""
+    pool = {"traj_id": collector._traj_pool._traj_id.clone()}
+    return {"frames": int(collector._frames), "iter": collector._iter, "traj_pool": pool}
 
 
 def prefetches(buffer: ReplayBuffer) -> bool:
     """Whether samples are made on other threads. The `prefetch` argument has no public attribute."""
     return buffer._prefetch
+
+
+def background_job() -> str | None:
+    """What TorchRL started this thread for, if it did: its threads begin in a private function, and users' don't."""
+    for frame in reversed(_frames()):
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        if module.startswith(("threading", "concurrent.")) or (module.startswith("torch") and "<" in code.co_qualname):
+            continue  # The thread's own start, and decorators.
+        return code.co_qualname if module.startswith("torchrl.") and re.match("_[a-z]", code.co_name) else None
+    return None
+
+
+def is_saving_a_checkpoint() -> bool:
+    """Whether TorchRL's `Checkpoint` is asking for a state dict. It passes no argument, and has no hook to say so."""
+    return any(frame.f_globals.get("__name__") == "torchrl.checkpoint._checkpoint" for frame in _frames())
+
+
+def _frames() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
 
 
 def dispatch_table() -> str:

@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 
 import pytest
 import softmps
@@ -15,16 +16,35 @@ multiprocessing.set_start_method("spawn", force=True)  # The macOS default.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C, and so would its children.
 
 
+STARTED = []
+
+
+def note_process(event, arguments):
+    """A forked child, or a new Python. A library's look-ups, such as `ldconfig`, take no time."""
+    spawns = event == "open" and sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_spawn_posix"
+    if spawns or event == "os.fork" or (event == "subprocess.Popen" and "python" in str(arguments[0])):
+        STARTED.append(event)
+
+
+sys.addaudithook(note_process)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*devices): the test is about these devices' own rules")
+    config.addinivalue_line("markers", "hands_over_the_device: a second thread uses it while the first one waits")
+    config.addinivalue_line("markers", "processes: the test starts a process, so `make quick` leaves it out")
 
 
 def pytest_report_header():
     return f"device: {NAME}{' (software)' if SOFTWARE else ''}, torch {torch.__version__}"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A run on `cuda` or `cpu` leaves out the tests of rules that its device doesn't have. On `mps` all run."""
+    for item in items:
+        if "start_method" in item.fixturenames or item.get_closest_marker("xdist_group"):
+            item.add_marker("processes")
     if NAME != "mps":
         items[:] = [item for item in items if all(NAME in mark.args for mark in item.iter_markers("only_on"))]
 
@@ -34,7 +54,7 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def device_rules():
+def device_rules(request):
     """Fail any test that races an upload, frees its source early or uses the device from a second thread."""
     torch.manual_seed(0)
     if not SOFTWARE:
@@ -44,7 +64,17 @@ def device_rules():
         yield
         gc.collect(1)
         torch.mps.synchronize()
-    assert {name: spent[name] for name in ("races", "orphans", "off_thread") if spent[name]} == {}
+    if request.node.get_closest_marker("hands_over_the_device"):
+        del spent["off_thread"]
+    assert {name: spent[name] for name in ("races", "orphans", "off_thread") if spent.get(name)} == {}
+
+
+@pytest.fixture(autouse=True)
+def no_unmarked_process(request):
+    """Keep `make quick` true to its word."""
+    STARTED.clear()
+    yield
+    assert not STARTED or request.node.get_closest_marker("processes"), f"Mark it `processes`: it ran {STARTED[0]}"
 
 
 @pytest.fixture

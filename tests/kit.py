@@ -1,5 +1,8 @@
 """Envs, policies and comparisons that several test files use."""
 
+import contextlib
+import sys
+
 import torch
 from device import CPU, DEVICE
 from tensordict import TensorDict
@@ -9,7 +12,7 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase, GymEnv
 from torchrl.modules import ProbabilisticActor, TanhNormal
 
-from mps_transforms import SafeDeviceCast
+from mps_transforms import SafeDeviceCast, make_collector, mps_ready
 from mps_transforms._transfer.trees import tensor_leaves
 
 TUTORIAL = "InvertedDoublePendulum-v4"
@@ -97,3 +100,52 @@ def scripted_rollout(env, actions, seed=0):
     remaining, device = iter(actions), env.action_spec.device or CPU
     env.set_seed(seed)
     return env.rollout(len(actions), lambda td: td.set("action", next(remaining).to(device)), break_when_any_done=False)
+
+
+def ready(env=TUTORIAL, *transforms, **kwargs):
+    return mps_ready(env, *transforms, device=DEVICE, stats_frames=20, **kwargs)
+
+
+def assert_acted_by(policy, batch, key="action"):
+    with torch.no_grad():
+        expected = policy(batch.to(next(policy.parameters()).device).exclude(key).clone())[key]
+    torch.testing.assert_close(batch[key].cpu(), expected.cpu(), atol=1e-4, rtol=1e-4)
+
+
+def acting(net):
+    """A network or a function of the observation, as a policy."""
+    return TensorDictModule(net, ["observation"], ["action"])
+
+
+@contextlib.contextmanager
+def collecting(env, policy=None, **options):
+    collector = make_collector(env, policy, **{"frames_per_batch": 4, "device": DEVICE} | options)
+    try:
+        yield collector
+    finally:
+        collector.shutdown()
+
+
+@contextlib.contextmanager
+def interrupted_at(line, error=KeyboardInterrupt):
+    """Raise `error` at the `line`th line that the package runs. Yields a list that then holds that place."""
+    remaining, hit = line, []
+
+    def trace(frame, event, argument):
+        nonlocal remaining
+        # Python only prints what a finaliser raises, and closing a generator is one.
+        if event == "line" and frame.f_code.co_name not in ("__del__", "<genexpr>"):
+            remaining -= 1
+            if remaining == 0:
+                hit.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                raise error
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: trace if frame.f_globals.get("__name__", "").startswith("mps_transforms") else None)
+    try:
+        yield hit
+    except error:
+        assert hit
+    finally:
+        sys.settrace(before)

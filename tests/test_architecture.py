@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_collector": 4, "_diagnosis": 4, "_cli": 5}
+LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_acting": 4, "_collector": 5, "_diagnosis": 5, "_cli": 6}
 
 
 def modules(folder):
@@ -29,3 +29,25 @@ def test_imports_point_down(folder):
 def test_the_page_names_every_module_and_no_other(folder):
     (row,) = re.findall(rf"^\| `{folder}` .*", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`(\w+\.py)`", row)) == {file.name for file in modules(folder)}
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_a_test_file_has_the_name_of_its_module(folder):
+    tested = {file.name.removeprefix("test_") for file in (ROOT / "tests" / folder[1:]).glob("test_*.py")}
+    assert tested and tested <= {file.name for file in modules(folder)}
+
+
+def test_a_module_uses_only_the_public_members_of_another():
+    """A class may use what it inherits. tests/test_upstream.py lists what that is of other libraries."""
+    reached = set()
+    for file in (file for folder in LAYERS for file in modules(folder) if file.name != "hooks.py"):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr not in own:
+                if ast.unparse(node.value) not in ("self", "super()"):
+                    reached.add(node.attr)
+            elif isinstance(node, ast.ImportFrom):
+                reached |= {alias.name for alias in node.names if re.match("_(?!upstream)", alias.name)}
+    assert reached <= {"_call", "_step", "_inv_call", "_complete_done", "_buffers"}  # TorchRL's and PyTorch's own.

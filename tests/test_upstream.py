@@ -25,7 +25,7 @@ from mps_transforms._collector.on_ray import RayWorkers
 from mps_transforms._collector.processes import SyncWorkers
 from mps_transforms._collector.single import LocalCollector
 from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
-from mps_transforms._transforms.crossing import DeviceCast
+from mps_transforms._transforms.casts import DeviceCast
 
 # The private names that each subclass overrides, calls or sets. An override of a name that is gone would never run.
 INHERITED = {
@@ -35,7 +35,7 @@ INHERITED = {
         "_step _reset _reset_on_native_autoreset _post_step_mdp_hooks _rebuild_up_to _check_batched_worker_compat"
     ),
     CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done _cache",
-    LocalCollector: "_update_traj_ids _traj_pool _iterator",
+    LocalCollector: "_update_traj_ids _frames _ignore_rb",
     SyncWorkers: "_frames _iter _traj_pool",
     RayWorkers: "_weight_sync_initialized",
 }

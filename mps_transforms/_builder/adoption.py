@@ -49,19 +49,22 @@ def duplicate(transform: Transform) -> Transform:
     return copy
 
 
-def release(transform: Transform, undo: contextlib.ExitStack) -> None:
-    """Leave a copy in the env that holds `transform`, so that the object which the user holds can move on."""
-    holder = _upstream.holder(transform)
-    if env_of(transform) is not None:
-        copy = duplicate(transform)
-        _replace(holder, transform, copy)
-        undo.callback(_replace, holder, copy, transform)
-    transform.reset_parent()
-    for module in transform.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if _upstream.holds_recent_frames(name):  # They have the dtype and the batch size of the earlier env.
-                setattr(module, name, nn.UninitializedBuffer())
-                undo.callback(setattr, module, name, buffer)
+def release(transforms: list[Transform], undo: contextlib.ExitStack) -> None:
+    """Leave copies in the envs that hold `transforms`, so that the objects which the user holds can move on."""
+    holders: dict[Any, dict[Transform, Transform]] = {}
+    for transform in transforms:
+        if env_of(transform) is not None:
+            holders.setdefault(_upstream.holder(transform), {})[transform] = duplicate(transform)
+    for holder, copies in holders.items():
+        _replace(holder, copies)
+        undo.callback(_replace, holder, {copy: transform for transform, copy in copies.items()})
+    for transform in transforms:
+        transform.reset_parent()
+        for module in transform.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if _upstream.holds_recent_frames(name):  # They have the dtype and the batch size of the earlier env.
+                    setattr(module, name, nn.UninitializedBuffer())
+                    undo.callback(setattr, module, name, buffer)
 
 
 def place(transform: Transform, device: torch.device) -> None:
@@ -82,11 +85,13 @@ def _duplicate_stack(stack: Compose) -> Compose:
     return copy
 
 
-def _replace(holder: Any, old: Transform, new: Transform) -> None:
-    if isinstance(holder, Compose):
-        holder.transforms[list(holder).index(old)] = new
-        new.reset_parent()
-        new.set_container(holder)
-        holder.container.empty_cache()
-    else:
-        _upstream.set_stack(holder, new)
+def _replace(holder: Any, replacements: dict[Transform, Transform]) -> None:
+    if not isinstance(holder, Compose):
+        _upstream.set_stack(holder, *replacements.values())
+        return
+    for index, old in enumerate(list(holder)):
+        if (new := replacements.get(old)) is not None:
+            holder.transforms[index] = new
+            new.reset_parent()
+            new.set_container(holder)
+    holder.container.empty_cache()

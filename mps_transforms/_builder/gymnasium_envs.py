@@ -38,7 +38,9 @@ def wrap(env: Any) -> EnvBase:
     import gymnasium
 
     if isinstance(env, gymnasium.vector.VectorEnv):
-        env = _resetting_on_request(env)
+        from .vector_envs import ResetOnRequest
+
+        env = ResetOnRequest(env)
     elif _is_mixed_tuple(env.observation_space):
         env = gymnasium.wrappers.FlattenObservation(env)
     with _naming_spaces(type(env.unwrapped).__name__):
@@ -72,25 +74,6 @@ def _is_mixed_tuple(space: Any) -> bool:
     from gymnasium import spaces
 
     return isinstance(space, spaces.Tuple) and any(member != space[0] for member in space)
-
-
-def _resetting_on_request(env: Any) -> Any:
-    """TorchRL resets a vector env's members itself, and refuses Gymnasium's default, which spends a step on each."""
-    from gymnasium import make_vec
-    from gymnasium.vector import AutoresetMode
-
-    if not hasattr(env.unwrapped, "autoreset_mode"):
-        # A hand-vectorised simulator, such as make_vec's default for CartPole, can't reset single members.
-        if env is not env.unwrapped or env.spec is None:
-            raise ValueError(
-                f"{type(env.unwrapped).__name__} has no autoreset_mode, so its members can't be reset one by one. "
-                "Build it with gymnasium.make_vec(..., vectorization_mode='sync')."
-            )
-        env = make_vec(env.spec.id, **env.spec.kwargs | {"vectorization_mode": "sync", "num_envs": env.num_envs})
-    mode = env.unwrapped.autoreset_mode
-    mode = AutoresetMode.DISABLED if mode == AutoresetMode.NEXT_STEP else mode
-    env.autoreset_mode = env.unwrapped.autoreset_mode = mode
-    return env
 
 
 @contextlib.contextmanager

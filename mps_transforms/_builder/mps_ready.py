@@ -14,10 +14,12 @@ from torchrl.envs import EnvBase, Transform
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transfer.trees import as_keys
 from .._transforms.calibration import check_frames
-from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+from .._transforms.casts import KeyedDeviceCast, cast_to
 from .adoption import as_transforms
+from .assembly import assemble
 from .gymnasium_envs import warn_of_offsets
 from .normalize import with_normalisers
+from .pipeline import Pipeline
 from .ready_env import ReadyEnv
 from .simulator import make_env, settle, unwrap
 
@@ -56,10 +58,10 @@ def mps_ready(
     stack = _merge(inherited, added)
 
     if isinstance(given, ReadyEnv) and device is None:
-        device = given._cast.device
+        device = given.transform.cast.device
     if keys is None:
         keys = next((t.in_keys for t in reversed(stack) if isinstance(t, KeyedDeviceCast)), None)
-    cast = SafeDeviceCast(device) if keys is None else KeyedDeviceCast(device, keys)
+    cast = cast_to(device, keys)
 
     simulator = settle(simulator)
     warn_of_offsets(simulator)
@@ -69,12 +71,13 @@ def mps_ready(
         # Nobody else can seed this simulator before calibration, so torch.manual_seed decides the statistics.
         simulator.set_seed(int(torch.randint(2**31, ())))
 
-    ready = ReadyEnv(simulator, stats_frames)
-    ready._install(stack, cast)
+    ready = ReadyEnv(simulator, pipeline := Pipeline())
+    pipeline.stats_frames = stats_frames
+    assemble(pipeline, stack, cast)
     if isinstance(env, ReadyEnv):
-        ready._source = env._source
+        pipeline.source = env.transform.source
     elif isinstance(env, str) or (callable(env) and not isinstance(env, EnvBase)):
-        ready._source = env if isinstance(env, str) else CloudpickleWrapper(env)
+        pipeline.source = env if isinstance(env, str) else CloudpickleWrapper(env)
     return ready
 
 

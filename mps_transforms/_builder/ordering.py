@@ -10,8 +10,7 @@ from torchrl.envs import Transform
 
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
-from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
-from .._transforms.crossing import DeviceCast
+from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 
 _FOR_BUFFERS = (envs.BurnInTransform, envs.MultiStepTransform, envs.RandomCropTensorDict, envs.Reward2GoTransform)
 

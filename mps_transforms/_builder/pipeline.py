@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, Transform
+from torchrl.envs import Compose, Transform, TransformedEnv
 
+from .. import _upstream
 from .._transfer.trees import shallow_copy
-from .._transforms.crossing import DeviceCast
+from .._transforms.casts import DeviceCast
+from .._transforms.norm import last_normaliser
+from .assembly import assemble
 
 
 class _Roster:
@@ -39,10 +44,17 @@ class _Roster:
 
 
 class Pipeline(Compose):
-    """Transforms that are each on their own side of the cast, and so never move as one."""
+    """Transforms that are each on their own side of the cast, and so never move as one.
+
+    Attributes:
+        stats_frames: How many frames calibrate a normaliser that joins without statistics.
+        source: The id or the function that the simulator came from, for a worker that can't be sent the simulator.
+    """
 
     is_plain_stack = True
     calibrated_here = False
+    stats_frames = 1000
+    source: Any = None
     _roster: _Roster | None = None
 
     @property
@@ -50,6 +62,23 @@ class Pipeline(Compose):
         if self._roster is None:
             self._roster = _Roster(list(self.transforms))
         return self._roster
+
+    @property
+    def cast(self) -> DeviceCast:
+        """The cast to the env's device. An earlier one only narrows."""
+        return self.roster.casts[-1]
+
+    def hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
+        """Step through `transforms`, and be the container of those in `own`."""
+        self.transforms = torch.nn.ModuleList(transforms)
+        for transform in own:
+            transform.reset_parent()
+            transform.set_container(self)
+        self.container.empty_cache()
+
+    def init_stats(self, *args: Any, **kwargs: Any) -> None:
+        """Calibrate the last normaliser: in a stock env with one transform, `env.transform` is that transform."""
+        last_normaliser(list(self), self).init_stats(*args, **kwargs)
 
     def empty_cache(self) -> None:
         self._roster = None
@@ -67,15 +96,15 @@ class Pipeline(Compose):
     def __setitem__(self, index: int | slice, value: Any) -> None:
         transforms = list(self)
         transforms[index] = value
-        if isinstance(value, DeviceCast) and self.roster.casts[-1] not in transforms:
-            self.container._install(transforms, value)
+        if isinstance(value, DeviceCast) and self.cast not in transforms:
+            assemble(self, transforms, value)
         else:
             self.container.transform = transforms
 
     def __delitem__(self, index: int | slice) -> None:
         transforms = list(self)
         del transforms[index]
-        if self.roster.casts[-1] not in transforms:
+        if self.cast not in transforms:
             raise ValueError(
                 f"env.transform[{index}] holds the cast, which stays. Name another index, or use env.to('cpu')."
             )
@@ -115,21 +144,26 @@ class Pipeline(Compose):
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         # The cast has done this already unless the reset had no input, which some simulators must be told.
         for cast in self.roster.casts:
-            cast._start_counters(tensordict)
+            cast.crossing.start_counters(tensordict)
         return super()._reset(tensordict, tensordict_reset)
 
     def _reset_on_native_autoreset(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
         # For a simulator that resets itself, TorchRL hands over the env's output, which has crossed already.
-        following = self.roster.casts[-1]._to_simulator(following)
+        following = self.cast.crossing.to_simulator(following, untouched=True, outputs=True)
         for transform in self.roster.all:
             following = transform._reset_on_native_autoreset(following, following)
         return following
 
     def _rebuild_up_to(self, final_transform: Transform) -> tuple[Any, Any]:
-        parent, stack = super()._rebuild_up_to(final_transform)
-        if isinstance(final_transform, Compose) and stack is not None and not len(stack):
-            stack.append(Transform())  # TorchRL fails to find the parent of a nested transform with nothing before it.
-        return parent, stack
+        """TorchRL appends the copies one by one, which takes time in the square of their number."""
+        if self.container is None:
+            return None, None
+        earlier = [transform.clone() for transform in itertools.takewhile(lambda t: t is not final_transform, self)]
+        if isinstance(final_transform, Compose) and not earlier:
+            earlier = [Transform()]  # TorchRL fails to find the parent of a nested transform with nothing before it.
+        parent = TransformedEnv(self.container.base_env, auto_unwrap=False)
+        _upstream.set_stack(parent, Compose(*earlier))
+        return parent, parent.transform
 
     def _check_batched_worker_compat(self) -> None:
         if self.calibrated_here:

@@ -24,8 +24,8 @@ def input_keys(policy: Any, env: EnvBase) -> list[NestedKey] | None:
     return unsaid + [key for key in policy.in_keys if any(is_under(leaf, key) for leaf in offered)]
 
 
-def missing_inputs(policy: Any, env: EnvBase) -> list[NestedKey]:
-    """The `in_keys` of `policy` that come neither from `env`, nor from the policy itself, nor from a collector."""
-    supplied = [*(input_keys(policy, env) or ()), *getattr(policy, "out_keys", ())]
+def missing_inputs(policy: Any, inputs: list[NestedKey] | None) -> list[NestedKey]:
+    """The `in_keys` of `policy` that are not among `inputs`, and come neither from itself nor from a collector."""
+    supplied = [*(inputs or ()), *getattr(policy, "out_keys", ())]
     wanted = getattr(policy, "in_keys", ())
     return [key for key in wanted if key not in supplied and path_of(key)[0] not in ("_", "collector")]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +18,6 @@ from . import gymnasium_envs
 from .stepping import CastEnv
 
 _ON_DEVICE_LIBRARIES = ("Vmas", "Isaac", "Brax", "MJLab", "MujocoPlayground", "Genesis")
-
-in_worker = contextvars.ContextVar("in_worker", default=False)
-"""Set while a collector's worker builds its env, whose statistics come from the parent."""
 
 
 def make_env(source: Any) -> EnvBase:

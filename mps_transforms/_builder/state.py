@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torchrl.envs import Transform
+from torchrl.envs import Hash, Transform
 
 from .. import _upstream
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import conform, move
 from .._transforms.norm import normalisers, restored_on_error
 from .._transforms.stack import flatten
+
+_BITS = "float64_bits"
 
 
 def portable(state: Any) -> Any:
@@ -35,12 +38,13 @@ def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
             del state[name]
         elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             state[name] = conform(value.detach(), value.dtype, CPU)
-    return state
+    return _with_leaves(state, _as_bits) if _upstream.is_saving_a_checkpoint() else state
 
 
 def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
     """Load `state`, less any recent frames. On an error the normalisers stay as they were."""
     state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
+    state = _with_leaves(state, _from_bits)
     for module in transform.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if not nn.parameter.is_lazy(buffer) and 0 in buffer.stride():  # An expanded one can't be written to.
@@ -53,3 +57,29 @@ def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = Tr
                 f"The state dict doesn't fit this stack: it lacks {missing}, and has {unexpected} too many. "
                 "Build the env as the one that was saved, with the same transforms in the same order."
             )
+
+
+def learnt_states(transforms: list[Transform]) -> dict[Transform, dict[str, Any]]:
+    """The state of each of `transforms` that has one and can load it, which a `Hash` can't."""
+    return {each: state for each in transforms if not isinstance(each, Hash) and (state := state_of(each))}
+
+
+def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:
+    """Load one of `learnt_states`. A transform with state methods of its own takes what they gave, as it is."""
+    if type(transform).load_state_dict is nn.Module.load_state_dict:
+        load_state(transform, state)
+    else:
+        transform.load_state_dict(state)
+
+
+def _with_leaves(state: Any, change: Callable[[Any], Any]) -> Any:
+    return _upstream.tree_map(change, state, is_leaf=lambda value: isinstance(value, dict) and _BITS in value)
+
+
+def _as_bits(value: Any) -> Any:
+    """TorchRL's `Checkpoint` loads every tensor onto its `map_location`, which may be `mps`. Integers survive that."""
+    return {_BITS: value.view(torch.int64)} if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+
+
+def _from_bits(value: Any) -> Any:
+    return conform(value[_BITS], torch.int64, CPU).view(torch.float64) if isinstance(value, dict) else value

@@ -8,25 +8,20 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import AsyncEnvPool, EnvBase, TransformedEnv
 
+from .._transfer.simulator_side import is_partial
 from .._transfer.tensors import keep_until_wait
-from .._transfer.trees import key_of, tensor_leaves
-from .._transforms.crossing import DeviceCast
+from .._transfer.trees import key_of, spec_keys, tensor_leaves
 from .._transforms.masks import action_masks, simulator_draws
-from .._transforms.simulator_side import is_partial
 from .pipeline import Pipeline
 
 
 class CastEnv(TransformedEnv):
     """A `TransformedEnv` whose stack holds a cast."""
 
-    def __init__(self, base_env: EnvBase) -> None:
-        super().__init__(base_env, Pipeline())
+    def __init__(self, base_env: EnvBase, stack: Pipeline) -> None:
+        super().__init__(base_env, stack)
         # Every step reads these a dozen times, and Module.__getattr__ is slow.
         self.__dict__.update(base_env=self.base_env, _transform=self.transform)
-
-    @property
-    def _cast(self) -> DeviceCast:
-        return self.transform.roster.casts[-1]
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         if type(self.base_env).rand_action is EnvBase.rand_action:
@@ -37,19 +32,22 @@ class CastEnv(TransformedEnv):
                     mask._call(tensordict)
             return EnvBase.rand_action(self, tensordict)
         # The simulator has its own rule, such as legal moves only, and needs its own data for it.
-        cast = self._cast
-        data = cast.parent.rand_action(None if tensordict is None else cast._inv_call(tensordict.copy()))
-        actions = cast._to_device(data.select(*self.action_keys), lambda path: True)
+        cast = self.transform.cast
+        data = cast.parent.rand_action(None if tensordict is None else cast.inv(tensordict))
+        actions = cast.crossing.to_device(data.select(*self.action_keys), also=spec_keys(self.full_action_spec))
         return actions if tensordict is None else tensordict.update(actions)
 
     def fake_tensordict(self) -> TensorDictBase:
         fake = super().fake_tensordict()
-        if self._cast.device.type == "mps":  # A stock collector uploads this without blocking, and then drops it.
+        if (
+            self.transform.cast.device.type == "mps"
+        ):  # A stock collector uploads this without blocking, and then drops it.
             keep_until_wait(leaf for leaf in tensor_leaves(fake).values() if leaf.is_cpu)
         return fake
 
     def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
-        if kwargs.get("break_when_all_done") and self.batch_size and self.device is None and self._cast._moves():
+        on_two_devices = self.device is None and self.transform.cast.crossing.spans
+        if kwargs.get("break_when_all_done") and self.batch_size and on_two_devices:
             raise ValueError(
                 "break_when_all_done=True pads all leaves with one mask, so they must be on one device. "
                 "Build the env without keys=, or pass break_when_any_done=False."
@@ -81,50 +79,55 @@ class CastEnv(TransformedEnv):
         return all(type(value := entries.get(key)) is torch.Tensor and value.shape == shape for key, shape in shapes)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        if tensordict.device is None and self._cast._data_device is not None:
-            tensordict = self._cast(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
-        return super().step_and_maybe_reset(tensordict)
+        crossing = self.transform.cast.crossing
+        if tensordict.device is None and crossing.data_device is not None:
+            tensordict = crossing.send(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
+        try:
+            crossing.undisturbed = True
+            return super().step_and_maybe_reset(tensordict)
+        finally:
+            crossing.undisturbed = False
 
     # TorchRL decides on resets by reading flags, and merges a partial reset with one mask for all leaves. Both
     # happen here on the CPU, from the leaves' remembered sources: no waits, and leaves may be on two devices.
 
     def any_done(self, tensordict: TensorDictBase) -> bool:
-        cast = self._cast
-        if not cast._moves():
+        crossing = self.transform.cast.crossing
+        if not crossing.spans:
             done = tensordict.get("done", None)
             quiet = self._simple_done and done is not None and done.numel() == 1 and not done.item()
             return False if quiet else super().any_done(tensordict)
-        flags = cast._to_host(tensordict.select(*self.done_keys, strict=False))
+        flags = crossing.to_host(tensordict.select(*self.done_keys, strict=False), crossing.undisturbed)
         if not super().any_done(flags):
             return False
-        tensordict.update(cast._to_device(flags.select(*self.reset_keys, strict=False), cast._crosses))
+        tensordict.update(crossing.to_device(flags.select(*self.reset_keys, strict=False)))
         return True
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        flags = self._cast.__dict__  # Module.__setattr__ is slow.
-        flags["_merged_on_host"] = True
+        crossing = self.transform.cast.crossing
         try:
+            crossing.merges_resets = True
             return super().reset(tensordict, **kwargs)
         except RuntimeError as error:
             if isinstance(self.base_env, AsyncEnvPool):
                 error.add_note("An AsyncEnvPool can't reset single members under a transform. Use ParallelEnv.")
             raise
         finally:
-            flags["_merged_on_host"] = False
+            crossing.merges_resets = False
 
     def _reset_proc_data(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        cast = self._cast
-        if not cast._moves():
+        crossing = self.transform.cast.crossing
+        if not crossing.spans:
             return super()._reset_proc_data(tensordict, tensordict_reset)
-        fresh = cast._to_host(tensordict_reset)
+        fresh = crossing.to_host(tensordict_reset, untouched=True)
         if tensordict is None:
             super()._reset_proc_data(None, fresh)
             return tensordict_reset
-        running = cast._to_host(tensordict)
+        running = crossing.to_host(tensordict, crossing.undisturbed)
         partial = is_partial(running, self.reset_keys)
         merged = super()._reset_proc_data(running, fresh)
         if partial:
             leaves = [*tensor_leaves(tensordict).items(), *tensor_leaves(tensordict_reset).items()]
-            on_device = {key_of(path) for path, tensor in leaves if tensor.device == cast.device}
-            tensordict_reset = cast._to_device(merged, lambda path: key_of(path) in on_device or cast._crosses(path))
+            on_device = {key_of(path) for path, tensor in leaves if tensor.device == crossing.device}
+            tensordict_reset = crossing.to_device(merged, also=on_device)
         return tensordict.update(tensordict_reset, update_batch_size=True).exclude(*self.reset_keys, inplace=True)

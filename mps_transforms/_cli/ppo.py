@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -38,12 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich import progress
-
     device = resolve_device(args.device)
     if args.compile and args.act_on != "cpu":
         raise ValueError("--compile compiles the CPU actor. Leave it out, or use --act-on cpu.")
-    folder = RunFolder(args.out, resume=args.resume, overwrite=args.overwrite)
+    with RunFolder(args.out, resume=args.resume, overwrite=args.overwrite) as folder:
+        _train(args, device, folder)
+    return 0
+
+
+def _train(args: argparse.Namespace, device: torch.device, folder: RunFolder) -> None:
+    from rich import progress
+
     saved: dict[str, Any] = folder.load() if args.resume else {"settings": _DEFAULTS, "frames": 0, "metrics": []}
     settings = saved["settings"] | {name: value for name in _DEFAULTS if (value := getattr(args, name)) is not None}
     if args.resume and settings["env"] != saved["settings"]["env"]:
@@ -71,9 +77,10 @@ def run(args: argparse.Namespace) -> int:
             {"settings": settings, "frames": frames, "metrics": metrics, "env": env.state_dict()} | agent.state_dict()
         )
 
-    print(f"Training {settings['env']} on {describe(device)}, saving to {folder.path}", flush=True)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
     try:
+        folder.claim()
+        print(f"Training {settings['env']} on {describe(device)}, saving to {folder.path}", flush=True)
         save()
         with progress.Progress(*columns, auto_refresh=False) as bar:
             task = bar.add_task("", total=total, completed=frames)
@@ -90,7 +97,9 @@ def run(args: argparse.Namespace) -> int:
                 save()
                 bar.update(task, completed=frames, description=mean and f"return {mean:.1f}", refresh=True)
     except KeyboardInterrupt:
-        print(f"Stopped. To continue: mps-transforms ppo --resume --out {folder.quoted}", file=sys.stderr)
+        print(
+            f"Stopped. To continue: mps-transforms ppo --resume --out {shlex.quote(str(folder.path))}", file=sys.stderr
+        )
         raise
     finally:
         collector.shutdown()
@@ -99,4 +108,3 @@ def run(args: argparse.Namespace) -> int:
     single = make_env(settings["env"], device, seed=settings["seed"] + 1, stats_frames=2)
     single.load_state_dict(env.state_dict())
     print(f"Mean return of 10 deterministic episodes: {agent.evaluate(single):.1f}")
-    return 0

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
 import os
-import shlex
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from filelock import FileLock, Timeout
 
 from .._builder.state import portable
 
@@ -19,6 +21,7 @@ FORMAT = "mps-transforms ppo"
 FORMAT_VERSION = 1
 
 _FILES = ("checkpoint.pt", "metrics.csv", "curve.png")
+_LOCK = ".lock"
 _ENTRIES = {
     "settings": dict,
     "frames": int,
@@ -31,27 +34,67 @@ _ENTRIES = {
 
 
 class RunFolder:
-    """`path`, or by default the next free one of runs/ppo, runs/ppo-2, ... and the latest of them to resume."""
+    """`path`, or by default the next free one of runs/ppo, runs/ppo-2, ... and the latest of them to resume.
+
+    From `claim` to the end of the `with` block it is locked against other runs. A lock ends with its process too.
+    """
 
     def __init__(self, path: Path | None, resume: bool, overwrite: bool) -> None:
+        self._may_hold_a_run = resume or overwrite
+        self._any_free_one = path is None and not self._may_hold_a_run
         if path is None:
-            names = (Path("runs", "ppo" if number == 1 else f"ppo-{number}") for number in itertools.count(1))
-            path = latest = next(names)
-            while _holds_a_run(path):
-                latest, path = path, next(names)
-            path = latest if resume or overwrite else path
+            used = itertools.takewhile(Path.exists, _default_paths())
+            path = [next(_default_paths()), *filter(_holds_a_run, used)][-1]
         self.path = path.expanduser()
-        self.checkpoint = self.path / "checkpoint.pt"
-        self.quoted = shlex.quote(str(self.path))
+        self._lock: FileLock | None = None
+        if not self._any_free_one:
+            self._check()
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.pt"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                (self.path / _LOCK).unlink()
+            self._lock.release()
+            self._lock = None
+
+    def claim(self) -> None:
+        """Make the folder and lock it. A new run does that last, so that bad input leaves nothing behind."""
+        if self._any_free_one:
+            for self.path in _default_paths():
+                if not (self.path.is_file() or _holds_a_run(self.path)) and self._try_lock():
+                    if not _holds_a_run(self.path):
+                        return
+                    self.__exit__()  # Another run has come and gone in between.
+        if self._lock is None and not self._try_lock():
+            raise ValueError(f"Another run is using {self.path}. Wait for it to end, or pass another --out.")
+        self._check()
+
+    def _try_lock(self) -> bool:
+        lock = FileLock(self.path / _LOCK)
+        with _explaining(self.path), contextlib.suppress(Timeout):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+            self._lock = lock
+        return self._lock is not None
+
+    def _check(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file. Give --out a folder.")
-        if _holds_a_run(self.path) and not (resume or overwrite):
+        if _holds_a_run(self.path) and not self._may_hold_a_run:
             raise ValueError(f"{self.path} already holds a run. Pass --resume, --overwrite or another --out.")
 
     def load(self) -> dict[str, Any]:
-        """The checkpoint, read without running any code from it."""
+        """Claim the folder, and read its checkpoint without running any code from it."""
         if not self.checkpoint.is_file():
             raise ValueError(f"There is no {self.checkpoint} to resume. Check --out, or leave --resume out.")
+        self.claim()
         advice = "Restore it from a copy, or start a new run in another --out."
         try:
             with zipfile.ZipFile(self.checkpoint) as archive:
@@ -103,7 +146,7 @@ class RunFolder:
 
     def _write(self, name: str, content: bytes) -> None:
         target, partial = self.path / name, self.path / f".{name}.partial"
-        try:
+        with _explaining(target):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("wb") as file:
@@ -113,11 +156,21 @@ class RunFolder:
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise OSError(
-                f"Can't write {target}: {error.strerror}. What was saved before is whole; "
-                "make room or choose another --out."
-            ) from error
+
+
+@contextlib.contextmanager
+def _explaining(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Can't write {target}: {error.strerror}. What was saved before is whole; "
+            "make room or choose another --out."
+        ) from error
+
+
+def _default_paths() -> Iterator[Path]:
+    return (Path("runs", "ppo" if number == 1 else f"ppo-{number}") for number in itertools.count(1))
 
 
 def _holds_a_run(path: Path) -> bool:

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.data import Composite, NonTensor
+from torchrl.envs import EnvBase
 
-from .._transfer.trees import tensor_leaves, with_leaves
-from .._transforms.casts import SafeDeviceCast
+from .._transfer.crossing import Crossing
+from .._transfer.tensors import MAX_ELEMENTS
+from .._transfer.trees import key_of, spec_leaves
 
 
 class Delivery:
     """A collector's `postproc`: it moves the batch once, into memory of its own, then runs the user's `postproc`."""
 
     def __init__(self, device: torch.device, then: Callable[[TensorDictBase], TensorDictBase] | None) -> None:
-        self.cast = SafeDeviceCast(device)
+        self.crossing = Crossing(device)
         self.then = then.to(device) if then is not None and hasattr(then, "to") else then
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        originals = tensor_leaves(batch)
-        leaves = self.cast._send(dict(originals), lambda path: True)
-        # A leaf that didn't move is still in the collector's buffer, which the next batch overwrites.
-        leaves = {path: leaf.clone() if leaf is originals[path] else leaf for path, leaf in leaves.items()}
-        batch = with_leaves(batch, leaves, self.cast.device)
+        # A leaf that needn't move is still in the collector's buffer, which the next batch overwrites.
+        batch = self.crossing.send(batch, copy=True)
         return batch if self.then is None else self.then(batch)
+
+
+def check_batch_size(env: EnvBase, policy: Any, frames: int) -> None:
+    """Refuse a batch that is too large for `mps`, before time and memory go into collecting it."""
+    members = env.batch_size.numel()
+    sizes = [
+        (path, leaf, members)
+        for spec in (*env.output_spec.values(), *env.input_spec.values())
+        for path, leaf in spec_leaves(spec)
+    ]
+    if isinstance(spec := getattr(policy, "spec", None), Composite):
+        sizes += [(path, leaf, spec.shape.numel()) for path, leaf in spec_leaves(spec)]
+    for path, leaf, count in sizes:
+        each = 0 if isinstance(leaf, NonTensor) or -1 in leaf.shape else math.prod(leaf.shape) // max(count, 1)
+        if (total := each * members * math.ceil(frames / members)) > MAX_ELEMENTS:
+            raise ValueError(
+                f"A batch's {key_of(path)!r} would have {total:,} elements, and MPS returns wrong values past "
+                f"{MAX_ELEMENTS:,}. Use frames_per_batch={MAX_ELEMENTS // (each * members) * members} or less, or keep "
+                "the frames on the CPU with storing_device='cpu' or replay_buffer=, and act_on='cpu'."
+            )

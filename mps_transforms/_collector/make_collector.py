@@ -3,41 +3,53 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec
 
 import torch
-import torchrl
 from torchrl.collectors import BaseCollector
-from torchrl.envs import EnvBase, StepCounter, TransformedEnv
+from torchrl.envs import TransformedEnv
 
 from .. import _upstream
+from .._acting.acting_env import ActingEnv, split_at_cast, usable_env
+from .._acting.actor import Actor
 from .._builder.policy_inputs import input_keys
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import make_env, unwrap
 from .._transfer.devices import CPU, device_of, refuse_default_device, resolve_device
-from .._transfer.trees import path_of, spec_keys
-from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
-from .._transforms.simulator_side import home_of
-from .acting_env import ActingEnv, split_at_cast, usable_env
-from .delivery import Delivery
-from .mirror import Mirror
-from .parent import Parent
+from .._transfer.simulator_side import home_of
+from . import arguments
+from .delivery import Delivery, check_batch_size
 from .policy import check_inputs, materialize
 from .processes import AsyncWorkers, SyncWorkers
 from .single import LocalCollector
+from .worker_envs import warn_of_running_statistics
+from .workers import Seat
 
-_DEVICE_ARGUMENTS = ("device", "storing_device", "policy_device", "env_device")
+_Arguments = ParamSpec("_Arguments")
 
 
+def _also_as_create_env_fn(function: Callable[_Arguments, BaseCollector]) -> Callable[_Arguments, BaseCollector]:
+    @functools.wraps(function)
+    def renaming(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> BaseCollector:
+        if "create_env_fn" in kwargs:
+            if args or "env" in kwargs:
+                raise TypeError("create_env_fn is TorchRL's name for env. Give one of the two.")
+            kwargs["env"] = kwargs.pop("create_env_fn")
+        return function(*args, **kwargs)
+
+    return renaming
+
+
+@_also_as_create_env_fn
 def make_collector(
     env: Any, policy: Any = None, *, act_on: Literal["cpu", "device"] = "cpu", **collector_kwargs: Any
 ) -> BaseCollector:
     """A TorchRL collector that acts with current weights and delivers each batch to the device at once.
 
     Args:
-        env: Anything that `mps_ready` takes, or a list of env functions, one for each worker.
+        env: Anything that `mps_ready` takes, or a list of those, one for each worker. TorchRL's name for it,
+            `create_env_fn`, works too.
         policy: As in TorchRL. It stays where it is, and needs no `update_policy_weights_()`.
         act_on: `"cpu"` acts with a CPU copy of the policy. `"device"` acts with the policy itself, and moves its
             inputs at each step.
@@ -51,68 +63,43 @@ def make_collector(
     refuse_default_device()
     if act_on not in ("cpu", "device"):
         raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu' for a CPU copy of the policy, or 'device' for itself.")
-    kwargs = dict(collector_kwargs.pop("backend_options", None) or {}) | collector_kwargs
-    backend, workers, sync = _backend(kwargs, len(env) if isinstance(env, list | tuple) else None)
-    devices = {name: resolve_device(value) for name in _DEVICE_ARGUMENTS if (value := kwargs.pop(name, None))}
-    if (factory := kwargs.pop("policy_factory", None)) is not None and policy is None:
-        policy = factory()
-    acts_on = (device_of(policy) or devices.get("policy_device")) if act_on == "device" else CPU
-    _check_placement(devices, acts_on, workers, kwargs)
+    given = dict(collector_kwargs.pop("backend_options", None) or {}) | collector_kwargs
+    kwargs = {name: value for name, value in given.items() if value is not None}
+    backend = arguments.take_backend(kwargs, env)
+    arguments.keep_applicable(kwargs, backend)
+    count = backend.workers or 1
+    devices = arguments.take_devices(kwargs, count)
+    policies = arguments.take_policies(kwargs, policy, count)
+    acts_on = (device_of(policies[0]) or devices.get("policy_device")) if act_on == "device" else CPU
+    _check_placement(devices, acts_on, backend.workers, kwargs)
 
-    functions = _env_functions(env, workers or 1, kwargs.pop("create_env_kwargs", None))
-    owner = usable_env(make_env(functions[0] or env), devices.get("device"))
-    home = home_of(unwrap(owner)[0])
-    if devices.get("env_device", home) != home or (workers and home != CPU):
-        raise ValueError(
-            f"The simulator runs on {home}, and make_collector never moves it. Leave env_device out; "
-            "with workers, build the simulator on the CPU."
+    functions = arguments.take_env_functions(kwargs, env, count)
+    owners = _owners(arguments.for_each("env", env, count), functions, devices, backend.workers)
+    learner = devices.get("device") or _device_of(owners[0])
+    acting = {
+        owner: _acting_env(
+            owner, [p for p, o in zip(policies, owners, strict=True) if o is owner], acts_on or learner, kwargs
         )
-    learner = devices.get("device") or (owner._cast.device if isinstance(owner, ReadyEnv) else resolve_device(None))
-    stays_on_cpu = kwargs.get("replay_buffer") is not None
-    if not stays_on_cpu:
-        kwargs["postproc"] = Delivery(devices.get("storing_device", learner), kwargs.get("postproc"))
-    elif acts_on != CPU:
-        kwargs.update(postproc=Delivery(CPU, kwargs.get("postproc")), extend_buffer=True)
+        for owner in dict.fromkeys(owners)
+    }
+    stored_on = CPU if "replay_buffer" in kwargs else devices.get("storing_device", learner)
+    if "mps" in (stored_on.type, (acts_on or learner).type):
+        frames = kwargs["frames_per_batch"]
+        check_batch_size(acting[owners[0]], policies[0], sum(frames) if isinstance(frames, list | tuple) else frames)
+    if "replay_buffer" not in kwargs or acting[owners[0]].transform.cast.device != CPU:
+        kwargs["postproc"] = Delivery(stored_on, kwargs.get("postproc"))
 
-    if kwargs.setdefault("auto_register_policy_transforms", False):
-        _upstream.add_policy_transforms(owner, policy)
-    if not kwargs.get("trust_policy"):
-        check_inputs(policy, owner)
-    acting = _acting_env(owner, acts_on or learner, input_keys(policy, owner), policy is None)
-    materialize(policy, acting)
-    mirror = Mirror(policy) if acts_on == CPU else None
-    if workers:
-        assert mirror is not None
-        return _with_workers(Parent(acting, mirror, functions), backend, sync, kwargs)
-
-    _limit_episodes(acting, kwargs.pop("max_frames_per_traj", None))
-    kwargs.pop("update_at_each_batch", None)
-    # Delivery has already given the batch memory of its own, so TorchRL needn't clone it.
-    kwargs.update(no_cuda_sync=True, return_same_td=not stays_on_cpu)
-    return LocalCollector(acting, policy, mirror, **kwargs)
-
-
-def _backend(kwargs: dict[str, Any], env_count: int | None) -> tuple[str, int, bool]:
-    """Take the backend, the number of workers (0 for none) and `sync` out of `kwargs`."""
-    backend, workers, sync = (kwargs.pop(name, None) for name in ("backend", "num_collectors", "sync"))
-    if workers is not None and (isinstance(workers, bool) or not isinstance(workers, int) or workers < 1):
-        raise ValueError(f"num_collectors={workers!r} must be a whole number of at least 1, or be left out.")
-    if env_count is not None and (not env_count or workers not in (None, env_count)):
-        raise ValueError(f"There are {env_count} env functions for num_collectors={workers}. Give one for each worker.")
-    workers = workers or env_count
-    backend = backend or ("process" if workers else "direct")
-    if backend not in ("direct", "process", "ray"):
-        raise ValueError(f"Unknown backend={backend!r}. Use 'process' or 'ray', or leave it out.")
-    if backend == "direct" and (sync is not None or (workers or 1) > 1):
-        raise ValueError("sync= and several collectors need workers. Pass num_collectors=n, and leave backend= out.")
-    if backend == "ray" and (importlib.util.find_spec("ray") is None or torchrl.__version__.startswith("0.14")):
-        raise ImportError(
-            "backend='ray' needs Ray and TorchRL 0.15. In a clone of mps-transforms: pip install '.[ray]'"
-        )
-    for name in ("weight_sync_schemes", "weight_updater", "collector_class"):
-        if kwargs.get(name) is not None:
-            raise ValueError(f"make_collector keeps the weights current itself. Leave {name} out, or use Collector.")
-    return backend, 0 if backend == "direct" else workers or 1, sync is None or sync
+    receivers = kwargs.pop("weight_recv_schemes", None)
+    if backend.workers:
+        warn_of_running_statistics(owners[0])
+        seats = [Seat(*each) for each in zip(policies, map(acting.__getitem__, owners), functions, strict=True)]
+        collector = _workers_class(backend)(seats, **kwargs)
+    else:
+        kwargs["return_same_td"] = "replay_buffer" not in kwargs  # Delivery has made a copy, so TorchRL needn't.
+        collector = LocalCollector(acting[owners[0]], policies[0], Actor() if acts_on == CPU else None, **kwargs)
+    if receivers:  # Only now, so that they find the user's policy.
+        collector.register_scheme_receiver(receivers)
+    return collector
 
 
 def _check_placement(
@@ -132,35 +119,48 @@ def _check_placement(
         )
 
 
-def _env_functions(env: Any, count: int, arguments: Any) -> list[Callable[[], Any] | None]:
-    """For each worker, the user's function that makes its env, or `None` where an env was given."""
-    sources = list(env) if isinstance(env, list | tuple) else [env] * count
-    if all(callable(source) and not isinstance(source, EnvBase) for source in sources):
-        each = arguments if isinstance(arguments, list | tuple) else [arguments] * len(sources)
-        return [functools.partial(make, **given) if given else make for make, given in zip(sources, each, strict=True)]
-    if arguments or isinstance(env, list | tuple):
-        raise ValueError("A list of envs, and create_env_kwargs, need functions that make envs: lambda: GymEnv(...).")
-    return [None] * count
+def _owners(
+    sources: list[Any], functions: list[Callable[[], Any] | None], devices: dict[str, torch.device], workers: int
+) -> list[TransformedEnv]:
+    """The env that each worker follows: the one that it was given, or what the first of the functions makes here."""
+    made: dict[int | None, TransformedEnv] = {}
+    owners = []
+    for source, function in zip(sources, functions, strict=True):
+        if (key := None if function else id(source)) not in made:
+            made[key] = usable_env(make_env(function or source), devices.get("device"))
+        home = home_of(unwrap(made[key])[0])
+        if devices.get("env_device", home) != home or (workers and home != CPU):
+            raise ValueError(
+                f"The simulator runs on {home}, and make_collector never moves it. Leave env_device out; "
+                "with workers, build the simulator on the CPU."
+            )
+        owners.append(made[key])
+    return owners
 
 
-def _acting_env(owner: TransformedEnv, device: torch.device, keys: list[Any] | None, random: bool) -> ActingEnv:
-    runs_on_device = bool(split_at_cast(owner)[1])
-    if device == CPU or (random and not runs_on_device):
-        return ActingEnv.on_host(owner)
-    return ActingEnv(owner, SafeDeviceCast(device) if keys is None or runs_on_device else KeyedDeviceCast(device, keys))
+def _device_of(env: TransformedEnv) -> torch.device:
+    return env.transform.cast.device if isinstance(env, ReadyEnv) else resolve_device(None)
 
 
-def _limit_episodes(env: ActingEnv, max_frames: int | None) -> None:
-    """TorchRL would wrap the env in another, which puts the counter after the cast."""
-    if max_frames is not None and max_frames > 0:
-        if any("step_count" in path_of(key) for key in spec_keys(env.observation_spec)):
-            raise ValueError("The env already counts steps. Use StepCounter(max_steps=n), not max_frames_per_traj.")
-        env.append_transform(StepCounter(max_steps=max_frames))
+def _acting_env(owner: TransformedEnv, policies: list[Any], device: torch.device, kwargs: dict[str, Any]) -> ActingEnv:
+    """`owner` as it is for `policies`, which are made ready to act in it."""
+    distinct = list({id(policy): policy for policy in policies}.values())
+    for policy in distinct:
+        if kwargs.setdefault("auto_register_policy_transforms", False):
+            _upstream.add_policy_transforms(owner, policy)
+        inputs = input_keys(policy, owner)
+        if not kwargs.get("trust_policy"):
+            check_inputs(policy, inputs, owner)
+    draws_on_the_cpu = policies[0] is None and not split_at_cast(owner)[1]
+    acting = ActingEnv(owner, CPU if draws_on_the_cpu else device, inputs)
+    for policy in distinct:
+        materialize(policy, acting)
+    return acting
 
 
-def _with_workers(parent: Parent, backend: str, sync: bool, kwargs: dict[str, Any]) -> BaseCollector:
-    if backend == "ray":
+def _workers_class(backend: arguments.Backend) -> Callable[..., BaseCollector]:
+    if backend.name == "ray":
         from .on_ray import RayWorkers
 
-        return RayWorkers(parent, sync, **kwargs)
-    return (SyncWorkers if sync else AsyncWorkers)(parent, **kwargs)
+        return functools.partial(RayWorkers, sync=backend.sync)
+    return SyncWorkers if backend.sync else AsyncWorkers

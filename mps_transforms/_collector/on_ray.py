@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import ray
-import torch
-from tensordict import TensorDictBase
 from torchrl.collectors.distributed import RayCollector
 
 from .. import _upstream
-from .mirror import refuse_background
-from .parent import Parent
-from .worker import WorkerCollector
-
-# Arguments of a single-process collector that `RayCollector` takes only inside `collector_kwargs`.
-_FOR_WORKERS = (
-    *("auto_register_policy_transforms", "compact_obs", "compile_policy", "extend_buffer"),
-    *("set_truncated", "track_policy_version", "use_buffers"),
-)
+from .._acting.actor import uses_device
+from .arguments import for_each
+from .in_worker import EnvRecipe, Feed, Update, WorkerCollector
+from .workers import WorkersCollector
 
 
 @contextlib.contextmanager
@@ -36,88 +31,92 @@ def local_ray(workers: int) -> Iterator[dict[str, Any]]:
         yield {"address": "local", "include_dashboard": False, "num_cpus": cpus, "resources": {"TPU": 0}}
 
 
-class RayWorkers(RayCollector):
-    """Sends each idle worker the current weights before it starts on a batch."""
+class RayWorkers(WorkersCollector, RayCollector):
+    """Sends each idle worker the current policy before it starts on a batch."""
 
-    def __init__(self, parent: Parent, sync: bool, total_frames: int | None = -1, **kwargs: Any) -> None:
-        self._parent = parent
-        recipes = parent.recipes()
-        for_workers = {name: kwargs.pop(name) for name in _FOR_WORKERS if name in kwargs}
-        if kwargs.get("replay_buffer") is not None:
-            for_workers["postproc"] = kwargs.pop("postproc", None)
-        kwargs["collector_kwargs"] = for_workers | kwargs.get("collector_kwargs", {})
-        kwargs.setdefault("remote_configs", {"num_cpus": 1})
-        kwargs.update(collector_class=WorkerCollector, update_after_each_batch=not sync, weight_sync_schemes={})
-        config = {
-            name: value for name, value in (kwargs.pop("ray_init_config", None) or {}).items() if value is not None
-        }
+    def _start_workers(self, recipes: list[EnvRecipe], feeds: list[Feed], options: dict[str, Any]) -> None:
+        own = inspect.signature(RayCollector.__init__).parameters  # It takes the others inside `collector_kwargs`.
+        for_workers = {name: options.pop(name) for name in list(options) if name not in own}
+        if "replay_buffer" in options:
+            for_workers["postproc"] = options.pop("postproc", None)
+        given = for_each("collector_kwargs", options.get("collector_kwargs", {}), len(recipes))
+        config = {name: value for name, value in options.get("ray_init_config", {}).items() if value is not None}
         joins = ray.is_initialized() or config.get("address", os.environ.get("RAY_ADDRESS", "local")) != "local"
-        with contextlib.ExitStack() as starting:
-            local = {} if joins else starting.enter_context(local_ray(len(recipes)))
-            super().__init__(
-                recipes,
-                torch.nn.Module(),  # The recipes hold the policy; TorchRL warns if it isn't given a module.
-                num_collectors=len(recipes),
-                sync=sync,
-                total_frames=sys.maxsize if total_frames is None or total_frames < 0 else total_frames,
-                ray_init_config=local | config,
-                **kwargs,
+        with contextlib.ExitStack() as starting, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The policy is not an nn.Module")
+            options.setdefault("remote_configs", {"num_cpus": 1})
+            options.update(
+                collector_class=WorkerCollector,
+                collector_kwargs=[for_workers | each for each in given],
+                ray_init_config=({} if joins else starting.enter_context(local_ray(len(recipes)))) | config,
+                total_frames=sys.maxsize if options.get("total_frames", -1) < 0 else options["total_frames"],
+                update_after_each_batch=not options["sync"],
+                max_weight_update_interval=-1,
+                weight_sync_schemes={},
             )
+            RayCollector.__init__(self, recipes, policy_factory=feeds, num_collectors=len(recipes), **options)
         self.requested_frames_per_batch = self.frames_per_batch
-        self._batches = 0
         self._weight_sync_initialized = True
+        self._idle = list(range(len(recipes)))
 
-    def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **given: Any) -> None:
-        """Not needed, since every batch starts with current weights. Weights given here go into the policy."""
-        for weights in (policy_or_weights, given.get("weights"), given.get("policy")):
-            self._parent.load_weights(weights)
-        if isinstance(worker_ids, int):  # From TorchRL's asynchronous loop, for the worker that is idle.
-            self._send([self.remote_collectors[worker_ids]])
-        else:
-            self._parent.version += 1
+    def _end_workers(self, timeout: float | None, raise_on_error: bool) -> None:
+        if hasattr(self, "remote_collectors"):
+            if not ray.is_initialized():  # The user has ended it. Ending a worker now would start a new one.
+                self.remote_collectors.clear()
+            RayCollector.shutdown(self, timeout)
 
-    def _send(self, workers: list[Any]) -> None:
-        update = ray.put(self._parent.update())
-        ray.get([worker.follow.remote(update) for worker in workers])
+    def _publish(self) -> None:
+        if self._running and self._idle:
+            self._send(self._updates())
 
-    def iterator(self) -> Iterator[TensorDictBase]:
-        try:
-            self._send(self.remote_collectors)
-            for batch in super().iterator():
-                self._batches += 1
-                yield batch
-                if not self.update_after_each_batch:
-                    self._send(self.remote_collectors)
-        except ray.exceptions.RayActorError as error:
-            actors = [_upstream.ray_actor_id(actor) for actor in self.remote_collectors]
-            index = actors.index(error.actor_id) if error.actor_id in actors else "?"
-            raise RuntimeError(f"Collector worker {index} died: {error}") from error
-        except KeyboardInterrupt:
-            self.shutdown()
-            raise
+    def _send(self, updates: dict[int, Update]) -> None:
+        stored = {leader: ray.put(update) for leader, update in updates.items()}
+        ray.get([self.remote_collectors[index].follow.remote(stored[self._leaders[index]]) for index in self._idle])
 
-    def next(self) -> TensorDictBase | None:
-        return _upstream.next_batch(self)
+    def iterator(self) -> Iterator[Any]:
+        self._idle = list(range(len(self._seats)))
+        for batch in super().iterator():
+            if self.update_after_each_batch:  # From here on, TorchRL's loop says when a worker is idle.
+                self._idle = []
+            yield batch
+
+    def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **named: Any) -> None:
+        if self._idle or not isinstance(worker_ids, int) or policy_or_weights is not None or named:
+            return super().update_policy_weights_(policy_or_weights, worker_ids=worker_ids, **named)
+        ray.get(self.remote_collectors[worker_ids].follow.remote(self._updates()[self._leaders[worker_ids]]))
+
+    def _explained(self, error: Exception) -> str | None:
+        if not isinstance(error, ray.exceptions.RayActorError):
+            return None
+        actors = [_upstream.ray_actor_id(actor) for actor in self.remote_collectors]
+        return f"Collector worker {actors.index(error.actor_id) if error.actor_id in actors else '?'} died: {error}"
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         seed = super().set_seed(seed, static_seed)
         self.map_fn("reset")  # As worker processes do.
         return seed
 
-    def start(self) -> None:
-        refuse_background(self._parent.mirror.is_copy)
-        super().start()
+    def add_collectors(self, *args: Any, **kwargs: Any) -> None:
+        if not self._launching:
+            raise RuntimeError("add_collectors would add workers that follow no policy. Pass a larger num_collectors.")
+        super().add_collectors(*args, **kwargs)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The current weights, statistics and counters, on the CPU."""
-        return self._parent.state_dict(self.collected_frames, self._batches)
+    def local_policy(self) -> Any:
+        return self.policy
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load weights into the policy, statistics into the env, and the counters."""
-        self._parent.load_state_dict(state_dict)
-        self.collected_frames, self._batches = state_dict["frames"], state_dict["iter"] + 1
+    def _counters(self) -> dict[str, Any]:
+        frames = int(self.collected_frames)
+        return super()._counters() | {"frames": frames, "iter": frames // self.frames_per_batch - 1}
+
+    def _load_counters(self, state: dict[str, Any]) -> None:
+        super()._load_counters(state)
+        self.collected_frames = state["frames"]
+
+    def _background_uses_device(self) -> bool:
+        return uses_device(self._policies())
 
     def shutdown(self, timeout: float | None = None, shutdown_ray: bool = False, close_env: bool = True) -> None:
         """End the workers, and Ray too if this collector started it."""
-        super().shutdown(timeout, shutdown_ray)
-        self._parent.env.release(close_env)
+        self._shut_down(timeout, close_env, raise_on_error=True)
+        if shutdown_ray:
+            ray.shutdown()

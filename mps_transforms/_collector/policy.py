@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase, set_exploration_type
 from torchrl.envs.utils import ExplorationType
@@ -32,13 +33,19 @@ class RandomActor(RandomPolicy):
         return tensordict.update(self._env.full_action_spec.rand())
 
 
-def check_inputs(policy: Any, env: EnvBase) -> None:
-    """Refuse a policy that reads a key which `env` lacks."""
-    for key in missing_inputs(policy, env):
+def check_inputs(policy: Any, inputs: list[NestedKey] | None, env: EnvBase) -> None:
+    """Refuse a policy that reads more than `inputs`, which is what `env` has for it."""
+    for key in missing_inputs(policy, inputs):
         raise ValueError(
             f"{unknown_key('The policy', key, offered_keys(env))} Change its in_keys, or add the transform that makes "
             "the key; a recurrent policy needs InitTracker() and its make_tensordict_primer()."
         )
+
+
+def output_keys(policy: Any) -> set[NestedKey]:
+    """The keys that `policy` and its parts write. A sequence doesn't list those of a module that is appended to it."""
+    parts = policy.modules() if isinstance(policy, nn.Module) else ()
+    return {key for part in parts if isinstance(part, TensorDictModuleBase) for key in getattr(part, "out_keys", ())}
 
 
 def materialize(policy: Any, env: EnvBase) -> None:
@@ -62,8 +69,8 @@ def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
         ):
             raise
         raise RuntimeError(
-            "The policy's CPU copy still reaches the device, through a closure or a global, or because the policy "
-            "was moved after make_collector. Pass act_on='device', or keep those tensors in a module. "
+            "The policy's CPU copy still reaches the device, through a closure, a global or an object that Python "
+            "can't copy. Pass act_on='device', or keep those tensors in a module. "
             f"The error was: {error}"
         ) from error
 

@@ -1,54 +1,122 @@
-"""TorchRL's single-process `Collector`, acting with a policy that is always current."""
+"""The one rollout: TorchRL's `Collector`, acting with a policy that is always current. Workers run it too."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
+from torchrl.envs import StepCounter
 
 from .. import _upstream
-from .._builder.state import portable
+from .._acting.acting_env import ActingEnv
+from .._acting.actor import Actor, uses_device
 from .._transfer.devices import CPU
-from .._transforms.simulator_side import home_of
-from .acting_env import ActingEnv
-from .mirror import Mirror, refuse_background
-from .policy import RandomActor, naming_act_on
+from .._transfer.simulator_side import home_of
+from .._transfer.trees import path_of, spec_keys
+from .base import END, CurrentCollector
+from .policy import RandomActor, naming_act_on, output_keys
+
+_Result = TypeVar("_Result")
 
 
-class LocalCollector(Collector):
-    """Collects from `env` with `mirror`'s actor or, without a mirror, with `policy` itself."""
+class LocalCollector(CurrentCollector, Collector):
+    """Collects from `env` with `actor`'s copy of `policy` or, without an actor, with `policy` itself."""
 
     pre_collect_hook: Callable[[], None] | None
 
-    def __init__(self, env: ActingEnv, policy: Any, mirror: Mirror | None = None, **kwargs: Any) -> None:
-        self._acting_env, self._mirror = env, mirror or Mirror(None)
-        self._user_policy = policy
-        actor = mirror.actor if mirror else policy
-        with self._acting():
-            super().__init__(env, RandomActor(env) if actor is None else actor, **kwargs)
+    def __init__(self, env: ActingEnv, policy: Any, actor: Actor | None, **kwargs: Any) -> None:
+        self._acting_env, self._actor = env, actor
+        self._undo: list[Callable[[], Any]] = []
+        self._cut_short = False
+        _limit_episodes(env, kwargs.pop("max_frames_per_traj", None))
+        # Steps from the device come down as one batch, and are added one by one from there.
+        on_device = env.transform.cast.device != CPU
+        self._adds_steps = (
+            on_device and kwargs.get("replay_buffer") is not None and not kwargs.pop("extend_buffer", True)
+        )
+        if self._adds_steps:
+            self._ignore_rb = True
+        self.policy = policy = RandomActor(env) if policy is None else policy
+        self._act(functools.partial(self._set_up, policy, kwargs))
         self._done_keys = self.env.done_keys
 
-    @contextlib.contextmanager
-    def _acting(self) -> Iterator[None]:
-        with self._acting_env.borrowing(), naming_act_on(self._mirror.policy is not None):
-            yield
-        self._mirror.push()
+    def _set_up(self, policy: Any, kwargs: dict[str, Any]) -> None:
+        self._acting, self._outputs = self._fresh_copy(), output_keys(policy)
+        super().__init__(self._acting_env, self._acting, **kwargs | {"no_cuda_sync": True})
+        self._show(policy)
+
+    def _fresh_copy(self) -> Any:
+        if self._actor is None:
+            return self.policy
+        self._undo.append(self._actor.give_back)
+        return self._actor.refresh(self.policy)
+
+    def _show(self, policy: Any) -> None:
+        """Whatever a user can reach from here is the policy, not the copy."""
+        self.policy = policy
+        self.policy_weights = TensorDict.from_module(policy).data if isinstance(policy, nn.Module) else TensorDict()
+
+    def _act(self, work: Callable[[], _Result]) -> _Result:
+        """Do `work` with the env's transforms, and undo what it notes in `_undo`, wherever it is interrupted."""
+        self._settle()
+        try:
+            try:
+                self._undo.append(self._acting_env.give_back)
+                self._acting_env.borrow()
+                with naming_act_on(self._actor is not None):
+                    return work()
+            finally:
+                self._settle()
+        finally:
+            self._settle()  # For an interruption of the first.
+
+    def _settle(self) -> None:
+        while self._undo:
+            self._undo[-1]()
+            self._undo.pop()
 
     def rollout(self) -> TensorDictBase:
-        if (hook := self.pre_collect_hook) is not None:
-            hook()  # First, because it may change the policy.
-        self._mirror.pull()
+        self._settle()
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()  # First, because it may change the policy.
+        return self._act(self._collect)
+
+    def _collect(self) -> TensorDictBase:
+        policy, acting = self.policy, self._fresh_copy()
+        outputs = output_keys(policy)
+        if acting is not self._acting or outputs != self._outputs:
+            self._undo.append(functools.partial(self._show, policy))
+            _upstream.set_policy(self, acting)
+            if outputs != self._outputs:
+                _upstream.lay_out_batch(self)
+            self._acting, self._outputs = acting, outputs
+        self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
         self.pre_collect_hook = None
-        try:
-            with self._acting(), _gc_paused():
-                return super().rollout()
-        finally:
-            self.pre_collect_hook = hook
+        if gc.isenabled():  # A batch's steps all live until it is stacked, so looking for cycles only costs time.
+            self._undo.append(gc.enable)
+            gc.disable()
+        return super().rollout()
+
+    def iterator(self) -> Iterator[TensorDictBase | None]:
+        if self.closed and self._frames < self.total_frames:
+            raise RuntimeError("This collector has been shut down. Make a new one with make_collector.")
+        if self._cut_short:  # Frames were lost, and the simulator may be a step ahead of the last observation.
+            self._act(functools.partial(_upstream.start_episodes, self))
+        batches = super().iterator()
+        while True:
+            self._cut_short = True
+            if (batch := next(batches, END)) is not END and self._adds_steps:
+                _upstream.add_steps(self, batch)
+                batch = None
+            self._cut_short = False
+            if batch is END:
+                return
+            yield batch
 
     def _update_traj_ids(self, env_output: TensorDictBase) -> None:
         outcome = env_output.get("next")
@@ -60,57 +128,49 @@ class LocalCollector(Collector):
         else:
             super()._update_traj_ids(env_output)
 
-    def next(self) -> TensorDictBase | None:
-        return _upstream.next_batch(self)
-
     def reset(self, index: Any = None, **kwargs: Any) -> None:
-        with self._acting_env.borrowing():
-            super().reset(index, **kwargs)
+        self._act(functools.partial(super().reset, index, **kwargs))
 
-    def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
-        """Not needed, since every batch starts with current weights. Weights given here go into the policy."""
-        if any(value is not None and value is not self._user_policy for value in (*args, *kwargs.values())):
-            self._mirror.pull()
-            super().update_policy_weights_(*args, **kwargs)
-            self._mirror.push()
-        else:
-            self.increment_version()
-
-    def state_dict(self) -> dict[str, Any]:
-        """The current weights, statistics and counters, on the CPU."""
-        self._mirror.pull()
-        return portable(super().state_dict() | {"env_state_dict": self._acting_env.state_dict()})
-
-    def load_state_dict(self, state_dict: dict[str, Any], **kwargs: Any) -> None:
-        """Load weights into the policy, statistics into the env, and the counters."""
-        self._mirror.pull()
-        if not isinstance(self._user_policy, nn.Module):
-            kwargs.setdefault("strict", False)
-        super().load_state_dict(state_dict, **kwargs)
-        self._mirror.push()
-
-    def start(self) -> None:
-        env = self._acting_env
-        refuse_background(self._mirror.is_copy or env._cast.device != CPU or home_of(env.base_env) != CPU)
-        super().start()
+    def getattr_policy(self, attr: str) -> Any:
+        return getattr(self.policy, attr) if hasattr(self.policy, attr) else super().getattr_policy(attr)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """Stop collecting, and close the env unless another collector is using it."""
         super().shutdown(timeout, close_env=False, raise_on_error=raise_on_error)
+        self._batches = None
         self._acting_env.release(close_env)
 
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self.shutdown(close_env=False)  # The env outlives a collector that is merely replaced.
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return _upstream.without_policy(self) | {"_acting": None, "_batches": None, "_undo": []}
+
+    def _policies(self) -> list[Any]:
+        return [self.policy]
+
+    def _envs(self) -> list[ActingEnv]:
+        return [self._acting_env]
+
+    def _counters(self) -> dict[str, Any]:
+        return _counters_in(Collector.state_dict(self))
+
+    def _load_counters(self, state: dict[str, Any]) -> None:
+        Collector.load_state_dict(self, _counters_in(state), strict=False)
+
+    def _count_update(self, workers: Sequence[int]) -> None:
+        self.increment_version()
+
+    def _background_uses_device(self) -> bool:
+        env = self._acting_env
+        return uses_device(self.policy) or env.transform.cast.device != CPU or home_of(env.base_env) != CPU
 
 
-@contextlib.contextmanager
-def _gc_paused() -> Iterator[None]:
-    """A batch's steps all live until it is stacked, so looking for cycles among them only costs time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def _counters_in(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if not name.endswith("_state_dict")}
+
+
+def _limit_episodes(env: ActingEnv, max_frames: int | None) -> None:
+    """TorchRL would wrap the env in another, which puts the counter after the cast."""
+    if max_frames is not None and max_frames > 0:
+        if any("step_count" in path_of(key) for key in spec_keys(env.observation_spec)):
+            raise ValueError("The env already counts steps. Use StepCounter(max_steps=n), not max_frames_per_traj.")
+        env.append_transform(StepCounter(max_steps=max_frames))

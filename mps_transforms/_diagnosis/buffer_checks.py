@@ -12,7 +12,7 @@ from torchrl.envs import DeviceCastTransform
 from .. import _upstream
 from .._transfer.tensors import MAX_ELEMENTS, NARROW
 from .._transfer.trees import Path, key_of, tensor_leaves
-from .._transforms.crossing import DeviceCast
+from .._transforms.casts import DeviceCast
 from .._transforms.stack import flatten
 from .preserve import preserved
 from .report import SEE_TRACEBACK, Finding, listed

@@ -14,7 +14,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .._builder.simulator import is_misplaced, make_env
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
-from .._transforms.crossing import DeviceCast
+from .._transforms.casts import DeviceCast
 from . import stack_checks
 from .buffer_checks import check_buffer
 from .env_checks import failure, try_env
@@ -78,12 +78,9 @@ def _check_machine(device: DeviceLike | None) -> tuple[torch.device | None, list
 
 
 def _build(source: Any, undo: contextlib.ExitStack) -> EnvBase:
-    """As `make_env`, which would mend a function's float64 simulator, and a Gymnasium env's autoreset mode."""
+    """As `make_env`, which would mend a function's float64 simulator."""
     is_function = callable(source) and not isinstance(source, EnvBase | Transform)
-    made = source() if is_function else source
-    if not isinstance(made, EnvBase) and hasattr(inner := getattr(made, "unwrapped", None), "autoreset_mode"):
-        undo.callback(setattr, inner, "autoreset_mode", getattr(inner, "autoreset_mode", None))
-    env = make_env(made)
+    env = make_env(source() if is_function else source)
     if is_function or isinstance(source, str):
         undo.callback(close, env)
     return env

@@ -63,11 +63,13 @@ def _check_specs(env: EnvBase, first: TensorDictBase, steps: list[TensorDictBase
     faults = _disagreements(env, first, steps)
     env.empty_cache()
     lasting = _disagreements(env, first, steps) if faults else {}
+    lacking = any(tensor is None for _, tensor in lasting.values())
+    stepped = set(map(key_of, tensor_leaves(env.fake_tensordict()["next"]))) if lacking else set()
     for key, (cause, tensor) in faults.items():
         if key not in lasting:
             cause, repair = f"{cause} The spec was cached before a transform changed.", "env.empty_cache()"
         elif tensor is None:
-            if key not in map(key_of, tensor_leaves(env.fake_tensordict()["next"])):
+            if key not in stepped:
                 continue  # A transform drops it from each step, and says so.
             repair = f"del spec[{key!r}]  # In the env or the transform that declares it."
         else:

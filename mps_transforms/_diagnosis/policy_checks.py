@@ -132,11 +132,11 @@ def operators_without_mps_kernel() -> frozenset[str]:
 
 
 def _check_inputs(policy: Any, env: EnvBase, data: TensorDictBase, device: torch.device | None) -> Iterator[Finding]:
-    if missing := [key for key in missing_inputs(policy, env) if key not in data.keys(True)]:
+    declared = input_keys(policy, env)
+    if missing := [key for key in missing_inputs(policy, declared) if key not in data.keys(True)]:
         known = spec_keys(env.observation_spec)
         cause = f"The policy reads this, and the env's observations are {listed(known)}."
         yield Finding("missing-input", listed(missing), cause, _supply(policy, missing, known))
-    declared = input_keys(policy, env)
     inputs = list(env.observation_spec.keys()) if declared is None else declared
     places = {
         key_of(path): leaf.device.type

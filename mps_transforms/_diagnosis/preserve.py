@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import random
+import types
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from multiprocessing.sharedctypes import Synchronized
@@ -19,7 +22,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._transfer.object_graph import entries, fill, is_frozen
+from .._acting.object_graph import MEMBERS, base_of, entries, fill
 
 
 def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -59,7 +62,7 @@ def preserved(*roots: Any) -> Iterator[None]:
                 undo.callback(node.set_state, node.get_state())
             elif isinstance(node, Synchronized):
                 undo.callback(setattr, node, "value", node.value)
-            elif not is_frozen(node):
+            elif base_of(type(node)):
                 undo.callback(_restore_entries, node, type(node), entries(node))
         yield
 
@@ -107,13 +110,22 @@ def _children(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     if inspect.isfunction(node):  # A policy that is a function keeps its networks in a closure or in globals.
         with contextlib.suppress(ValueError):
             variables = inspect.getclosurevars(node)
-            for key, value in {**variables.globals, **variables.nonlocals}.items():
+            for label, value in {**variables.globals, **variables.nonlocals}.items():
                 if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
-                    yield key, value
-    for key, value in entries(node).items():
+                    yield label, value
+    if isinstance(node, types.MethodType | functools.partial):
+        parts = ("__self__",) if isinstance(node, types.MethodType) else ("func", "args", "keywords")
+        yield from ((f"{name}.{part}", getattr(node, part)) for part in parts)
+    elif isinstance(node, weakref.ref) and isinstance(node(), Tensor):
+        yield f"{name}()", node()
+    held: dict[Any, Any] = {MEMBERS: node} if isinstance(node, tuple) else entries(node) if base_of(type(node)) else {}
+    for key, value in held.items():
+        if key == MEMBERS:
+            yield from ((f"{name}[{index}]", member) for index, member in enumerate(value))
+            continue
         if isinstance(node, nn.Module) and key in _upstream.MODULE_TABLES and isinstance(value, dict):
             yield from ((f"{name}[{k}]" if k.isdigit() else f"{name}.{k}", v) for k, v in value.items())
-        yield f"{name}[{key!r}]" if isinstance(node, dict | list | tuple | deque) else f"{name}.{key}", value
+        yield f"{name}[{key[0]!r}]" if type(key) is tuple else f"{name}.{key}", value
 
 
 def _restore_members(env: BatchedEnvBase, saved: dict[str, Any]) -> None:
@@ -134,6 +146,9 @@ def _restore_values(data: Tensor, saved: Tensor) -> None:
 def _restore_entries(node: Any, cls: type, saved: dict[Any, Any]) -> None:
     if type(node) is not cls:
         node.__class__ = cls
-    now = entries(node)
-    if now.keys() != saved.keys() or any(now[key] is not value for key, value in saved.items()):
+    if _identities(entries(node)) != _identities(saved):
         fill(node, saved)
+
+
+def _identities(held: dict[Any, Any]) -> dict[Any, Any]:
+    return {name: list(map(id, value)) if name == MEMBERS else id(value) for name, value in held.items()}

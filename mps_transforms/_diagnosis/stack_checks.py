@@ -19,8 +19,9 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, conform
 from .._transfer.trees import dtype_of, key_of, spec_leaves
 from .._transforms.calibration import Moments, measure
-from .._transforms.crossing import DeviceCast
-from .._transforms.norm import ObservationNorm
+from .._transforms.casts import DeviceCast
+from .._transforms.images import image_dims
+from .._transforms.norm import OUTLIER, ObservationNorm
 from .._transforms.stack import flatten
 from .preserve import tensors_and_specs, walk
 from .report import Finding, listed
@@ -119,6 +120,12 @@ def check_normalisers(stack: Stack, pending: Stack, ready: str) -> Iterator[Find
             )
             repair = f"{name}.standard_normal.fill_(True)  # Or pass standard_normal=True.\n"
             yield Finding("standard-normal", name, cause, f"{repair}{name.rpartition('.transform')[0]}.empty_cache()")
+        elif isinstance(transform, envs.ObservationNorm) and (peak := _pixel_peak(transform)) > OUTLIER:
+            cause = (
+                f"The statistics of {listed(keys)} are for each pixel, and a pixel that hardly changed during "
+                f"calibration would give {peak:,.0f} once it does. Pool them over the image."
+            )
+            yield Finding("per-pixel", name, cause, f"{ready}\nenv.init_stats(key={keys[0]!r})")
         normalised |= dict.fromkeys(transform.out_keys, name)
 
 
@@ -163,6 +170,15 @@ def _is_read_backwards(norm: envs.ObservationNorm) -> bool:
             with_flag = (((mean - loc) / scale).abs() + (std / scale).log().abs()).nanmean()
             return bool(with_flag < 1 and as_it_is > 2 * with_flag + 0.25)
     return False
+
+
+def _pixel_peak(norm: envs.ObservationNorm) -> float:
+    """What an image's normaliser gives at most, if any pixel may become as dark or as bright as any other was."""
+    loc, scale = torch.broadcast_tensors(*(conform(s.detach(), torch.float64, CPU) for s in (norm.loc, norm.scale)))
+    if not (loc.numel() and image_dims(norm.in_keys[0], loc.shape)):
+        return 0
+    mean, std = (loc, scale) if norm.standard_normal else (-loc / scale, 1 / scale)
+    return (torch.maximum(mean.max() - mean, mean - mean.min()) / std.abs()).max().item()
 
 
 def _moments(env: EnvBase, keys: Sequence[NestedKey]) -> dict[NestedKey, tuple[Tensor, Tensor]]:

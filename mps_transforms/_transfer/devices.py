@@ -7,13 +7,20 @@ import os
 import platform
 import sys
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+
+from .. import _upstream
 
 CPU = torch.device("cpu")
 DeviceLike = torch.device | str
 
-_mps_user: tuple[int, threading.Thread] | None = None
+_Result = TypeVar("_Result")
+
+_mps_process: int | None = None
+_copying: set[threading.Thread] = set()
 
 
 def resolve_device(device: DeviceLike | None) -> torch.device:
@@ -66,21 +73,39 @@ def device_of(policy: object) -> torch.device | None:
 
 
 def claim_mps() -> None:
-    """Refuse a second thread and a forked child: Metal crashes or hangs in both (pytorch#197805)."""
-    global _mps_user
-    if _mps_user is not None and _mps_user[0] != os.getpid():
+    """Refuse a forked child, and a thread that is known to run beside the program: Metal hangs or crashes in both.
+
+    Any other thread may have been handed the device, as autograd's is, or an executor's that is waited for.
+    """
+    global _mps_process
+    if _mps_process not in (None, os.getpid()):
         raise RuntimeError(
             "mps can't be used in a process that was forked after its parent used it. Keep workers on the CPU: "
             "call mps_ready(ParallelEnv(n, make_env)) in the parent, or use the 'spawn' start method."
         )
-    thread = threading.current_thread()
-    if _mps_user is None or not _mps_user[1].is_alive():
-        _mps_user = (os.getpid(), thread)
-    elif _mps_user[1] is not thread:
+    _mps_process = os.getpid()
+    if threading.current_thread() is not threading.main_thread() and (job := _upstream.background_job()):
         raise RuntimeError(
-            f"mps supports one thread, and '{thread.name}' would be the second. With a prefetching replay buffer, "
-            "drop prefetch=, or take the cast out of the buffer and call it on each sample: cast(buffer.sample())."
+            f"mps supports one thread at a time, and TorchRL runs {job} in the background. With a prefetching replay "
+            "buffer, drop prefetch=, or take the cast out of the buffer and call it on each sample: "
+            "cast(buffer.sample()). Keep other background work on the CPU."
         )
+
+
+def alone_on_mps(copy: Callable[[], _Result]) -> _Result:
+    """Run `copy`, unless another thread is in the middle of one (pytorch#197805)."""
+    claim_mps()
+    thread = threading.current_thread()
+    try:
+        _copying.add(thread)
+        if len(_copying) > 1 and (others := [each.name for each in list(_copying) if each is not thread]):
+            raise RuntimeError(
+                f"mps supports one thread at a time, and '{thread.name}' and '{others[0]}' both use it now. "
+                "Let one of them do the device's work, or wait for each to finish."
+            )
+        return copy()
+    finally:
+        _copying.discard(thread)
 
 
 def refuse_default_device() -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import cmath
+import functools
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from .devices import CPU, claim_mps
+from .devices import CPU, alone_on_mps
 
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 MAX_ELEMENTS = 2**31 - 1  # Indexing a larger MPS buffer returns wrong rows (pytorch#188756).
@@ -73,17 +74,9 @@ def move(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
             groups.setdefault((tensor.device, index if alone else tensor.dtype), []).append(index)
     if not groups:
         return moved
-    origins = {origin for origin, _ in groups}
-    if any(end.type == "mps" for end in (device, *origins)):
-        claim_mps()
-    packs = [_pack([moved[index] for index in group]) for group in groups.values()]
-    arrived = _download(packs) if device == CPU else _upload(packs, device)
-    for group, pack in zip(groups.values(), arrived, strict=True):
-        parts = [pack] if len(group) == 1 else pack.split([moved[index].numel() for index in group])
-        for index, part in zip(group, parts, strict=True):
-            # Views of one pack would share its lifetime and its version counter, which autograd checks.
-            moved[index] = part if len(group) == 1 else part.view(moved[index].shape).clone()
-    return moved
+    transfer = functools.partial(_transfer, moved, list(groups.values()), device)
+    touches_mps = device.type == "mps" or any(origin.type == "mps" for origin, _ in groups)
+    return alone_on_mps(transfer) if touches_mps else transfer()
 
 
 def conform(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -97,6 +90,17 @@ def keep_until_wait(tensors: Iterable[Tensor]) -> None:
         _in_flight.hold(tensor)
 
 
+def _transfer(tensors: list[Tensor], groups: list[list[int]], device: torch.device) -> list[Tensor]:
+    packs = [_pack([tensors[index] for index in group]) for group in groups]
+    arrived = _download(packs) if device == CPU else _upload(packs, device)
+    for group, pack in zip(groups, arrived, strict=True):
+        parts = [pack] if len(group) == 1 else pack.split([tensors[index].numel() for index in group])
+        for index, part in zip(group, parts, strict=True):
+            # Views of one pack would share its lifetime and its version counter, which autograd checks.
+            tensors[index] = part if len(group) == 1 else part.view(tensors[index].shape).clone()
+    return tensors
+
+
 def _pack(tensors: list[Tensor]) -> Tensor:
     if len(tensors) > 1:
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -108,11 +112,11 @@ def _pack(tensors: list[Tensor]) -> Tensor:
 
 
 def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
-    arrived = [pack.to(device, non_blocking=pack.is_cpu) for pack in packs]
     if device.type == "mps":
-        keep_until_wait(packs)
-        if _in_flight.full():  # Always so for a tensor that was too large to copy, and that its owner may change.
-            _wait([device])
+        keep_until_wait(packs)  # First, so that an interruption leaves none in flight without an owner.
+    arrived = [pack.to(device, non_blocking=pack.is_cpu) for pack in packs]
+    if device.type == "mps" and _in_flight.full():  # Always so for one too large to copy, which its owner may change.
+        _wait([device])
     return arrived
 
 

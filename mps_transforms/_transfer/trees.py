@@ -36,6 +36,21 @@ def is_under(leaf: Path | NestedKey, key: NestedKey) -> bool:
     return path_of(key_of(leaf))[: len(prefix)] == prefix
 
 
+class KeySet:
+    """The leaves under `keys`, or all leaves if that is `None`. Every step asks about the same few paths."""
+
+    def __init__(self, keys: Iterable[NestedKey] | None) -> None:
+        self.keys = None if keys is None else list(keys)
+        self._answers: dict[Path | NestedKey, bool] = {}
+
+    def __contains__(self, leaf: Path | NestedKey) -> bool:
+        if not self.keys:
+            return self.keys is None
+        if (answer := self._answers.get(leaf)) is None:
+            answer = self._answers[leaf] = any(is_under(leaf, key) for key in self.keys)
+        return answer
+
+
 def as_keys(keys: NestedKey | Iterable[NestedKey]) -> list[NestedKey]:
     """One key or several, as a list. As in TorchRL, a tuple of names is one nested key."""
     single = isinstance(keys, str) or (isinstance(keys, tuple) and keys and all(isinstance(key, str) for key in keys))

@@ -7,22 +7,25 @@ from collections.abc import Sequence
 from numbers import Real
 
 import torch
-from tensordict import NestedKey, unravel_key
+from tensordict import NestedKey, is_tensor_collection, unravel_key
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform
-from .._transfer.trees import spec_keys, unknown_key
+from .._transfer.trees import path_of, spec_keys, unknown_key
+from .images import image_dims
 from .masks import Masks, simulator_draws
 from .stack import flatten, unshare_lazy_buffers
 
 Dims = int | Sequence[int] | None
 
+_CHUNK_STEPS, _CHUNK_ELEMENTS = 100, 2**18  # Steps wait to be taken in together, until they reach one of these.
 
-def check_frames(name: str, frames: object) -> int:
+
+def check_frames(name: str, frames: object, fewest: int = 2) -> int:
     """`frames` as an integer that is enough for a standard deviation."""
-    if not isinstance(frames, Real) or not math.isfinite(frames) or frames % 1 or frames < 2:
+    if not isinstance(frames, Real) or not math.isfinite(frames) or frames % 1 or frames < fewest:
         raise ValueError(f"{name}={frames!r} can't give a standard deviation. Use a whole number of at least 2.")
     return int(float(frames))
 
@@ -30,30 +33,40 @@ def check_frames(name: str, frames: object) -> int:
 class Moments:
     """Running moments of one key, in float64 on the CPU.
 
-    Dimensions count as in a rollout, `[*batch, time, *features]`. Time is always pooled.
+    Dimensions count as in a rollout, `[*batch, time, *features]`. Time is always pooled. So, unless `reduce_dim` says
+    otherwise, are the batch and an image's height and width: a pixel that random actions never change would get a
+    huge gain.
     """
 
-    def __init__(self, key: NestedKey, batch_dims: int, reduce_dim: Dims = None, keep_dims: Dims = None) -> None:
+    def __init__(
+        self, key: NestedKey, batch_dims: int, reduce_dim: Dims = None, keep_dims: Dims = None, cat_dim: Dims = None
+    ) -> None:
         self.key = unravel_key(key)
-        self._time, self._reduce_dim, self._keep_dims = batch_dims, reduce_dim, keep_dims
+        self._time, self._reduce_dim, self._keep_dims, self._cat_dim = batch_dims, reduce_dim, keep_dims, cat_dim
         self.count = 0
         self._mean = self._squares = torch.zeros((), dtype=torch.float64)
+        self._steps: list[Tensor] = []
 
-    def add(self, value: Tensor) -> None:
-        """Take in one step."""
+    def add(self, value: Tensor, group_dims: int) -> None:
+        """Take in one step, of which the first `group_dims` dimensions count envs or agents."""
         if not isinstance(value, Tensor) or value.is_complex():
             raise ValueError(f"{self.key!r} doesn't hold real numbers, so it can't be normalised. Leave that key out.")
-        frame = conform(value.detach(), torch.float64, CPU).unsqueeze(self._time)
-        if not frame.isfinite().all():
-            index = (~frame.squeeze(self._time).isfinite()).nonzero()[0].tolist()
+        if not (self.count or self._steps):
+            self._start(value, group_dims)
+        self._steps.append(value.detach().clone())
+        if len(self._steps) >= _CHUNK_STEPS or len(self._steps) * value.numel() >= _CHUNK_ELEMENTS:
+            self._take_in()
+
+    def _take_in(self) -> None:
+        frames, self._steps = conform(torch.stack(self._steps, self._time), torch.float64, CPU), []
+        if not frames.isfinite().all():
+            index = (~frames.isfinite().all(self._time)).nonzero()[0].tolist()
             raise ValueError(
                 f"{self.key!r} is NaN or infinite at index {index} during calibration, so the statistics were left as "
                 "they were. Mend the simulator, or clean that key with a transform before the normaliser."
             )
-        if not self.count:
-            self._start(value, frame.ndim)
-        variance, mean = torch.var_mean(frame, self._pooled, correction=0, keepdim=True)
-        added = math.prod(frame.shape[dim] for dim in self._pooled)
+        variance, mean = torch.var_mean(frames, self._pooled, correction=0, keepdim=True)
+        added = math.prod(frames.shape[dim] for dim in self._pooled)
         shift, total = mean - self._mean, self.count + added
         self._squares = self._squares + variance * added + shift.square() * (self.count * added / total)
         self._mean = self._mean + shift * (added / total)
@@ -61,16 +74,23 @@ class Moments:
 
     def mean_and_std(self) -> tuple[Tensor, Tensor]:
         """The moments, with a deviation of 1 for a feature that moved by no more than rounding."""
+        if self._steps:
+            self._take_in()
         mean, std = self._mean, (self._squares / max(self.count - 1, 1)).sqrt()
         if not std.isfinite().all():
             raise ValueError(f"{self.key!r} is too large for its variance to be finite. Scale it down first.")
         std = std.masked_fill(std <= mean.abs() * torch.finfo(self.dtype).eps / 2 + 1e-12, 1.0)
         return mean.squeeze(self._dropped), std.squeeze(self._dropped)
 
-    def _start(self, value: Tensor, ndim: int) -> None:
-        self.device = value.device
+    def _start(self, value: Tensor, group_dims: int) -> None:
+        self.device, ndim = value.device, value.ndim + 1
         self.dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
-        asked = set(range(self._time)) if self._reduce_dim is None else self._dims("reduce_dim", self._reduce_dim, ndim)
+        if self._reduce_dim is None:
+            asked = {ndim + dim for dim in image_dims(self.key, value.shape[group_dims:])}
+        else:
+            asked = self._dims("reduce_dim", self._reduce_dim, ndim)
+            if self._cat_dim is not None and not self._dims("cat_dim", self._cat_dim, ndim) <= asked:
+                raise ValueError(f"cat_dim={self._cat_dim} must be part of reduce_dim={self._reduce_dim}, or left out.")
         kept = set() if self._keep_dims is None else self._dims("keep_dims", self._keep_dims, ndim)
         if self._time not in asked:  # Such as reduce_dim=0 on a batched env, which would give a mean per time step.
             asked |= set(range(self._time + 1))
@@ -99,7 +119,11 @@ def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
         masks.follow()
         stepped, data = env.step_and_maybe_reset(draw(env, data))
         for moments in all_moments:
-            value = stepped.get(moments.key, None)
-            if value is None and (value := stepped.get(("next", moments.key), None)) is None:
+            *parents, name = path_of(moments.key)
+            for part in (stepped, stepped.get("next")):
+                group = part.get(tuple(parents), None) if parents else part
+                if is_tensor_collection(group) and (value := group.get(name, None)) is not None:
+                    moments.add(value, group.ndim)
+                    break
+            else:
                 raise unknown_key("ObservationNorm", moments.key, spec_keys(env.observation_spec, env.full_reward_spec))
-            moments.add(value)

@@ -1,20 +1,154 @@
-"""`SafeDeviceCast` and `KeyedDeviceCast`: the one point where data crosses between simulator and device."""
+"""`SafeDeviceCast` and `KeyedDeviceCast`: a `Crossing` as a TorchRL transform."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Self
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import nn
-from torchrl.data import Composite
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import Composite, TensorSpec
+from torchrl.envs import Transform
 
-from .._transfer.devices import DeviceLike, device_of
-from .._transfer.trees import Path, as_keys, is_under, key_of, spec_keys, tensor_leaves, unknown_key
-from .crossing import DeviceCast
-from .simulator_side import is_partial
-from .stack import env_of
+from .. import _upstream
+from .._transfer.crossing import Crossing
+from .._transfer.devices import DeviceLike, device_of, resolve_device
+from .._transfer.simulator_side import SimulatorSide, is_partial
+from .._transfer.specs import cast_spec
+from .._transfer.trees import as_keys, is_under, key_of, spec_keys, tensor_leaves, unknown_key, with_leaves
+from .masks import Masks
+from .norm import last_normaliser
+from .stack import env_of, flatten
+
+
+class DeviceCast(Transform):
+    """What the two casts share: when TorchRL's calls reach the crossing."""
+
+    invertible = True
+    enable_inv_on_reset = True
+
+    # Worked out from the env when first needed, and forgotten when the env changes.
+    _attached: bool
+    _masks: Masks | None
+    _followed: bool | None
+
+    def __init__(self, device: DeviceLike | None, keys: Sequence[NestedKey] = ()) -> None:
+        super().__init__(in_keys=list(keys), out_keys=list(keys))
+        self.device = resolve_device(device)
+        self._start_afresh()
+
+    @property
+    def crossing(self) -> Crossing:
+        if not self._attached:
+            if env_of(self) is not None:
+                self._crossing.attach(SimulatorSide(self.parent, reads_all=self._is_followed()))
+            self._attached = env_of(self) is not None
+        return self._crossing
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Return a narrowed and moved copy of `tensordict`, which is left as it was."""
+        if isinstance(tensordict, Tensor):  # A replay buffer of plain tensors.
+            return self._crossing.send(TensorDict(data=tensordict))["data"]
+        return self._crossing.send(tensordict)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self.crossing.from_simulator(next_tensordict)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        crossing = self.crossing
+        if self._masks is None:
+            self._masks = Masks(env_of(self))
+        self._masks.follow()
+        if self._followed and crossing.simulator is not None:
+            # Compose hands each transform the simulator's input, which those after the cast need on the device.
+            _upstream.overwrite(tensordict, crossing.to_device(tensordict, also=crossing.simulator.action_keys))
+        return crossing.from_simulator(next_tensordict)
+
+    _reset = _step
+
+    def _reset_on_native_autoreset(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        return self._call(following)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        crossing = self.crossing
+        # A member that skips a step answers with its last outputs.
+        return crossing.to_simulator(tensordict, outputs=crossing.simulator is not None and "_step" in tensordict)
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        crossing = self.crossing
+        if (side := crossing.simulator) is None or tensordict is None:
+            return tensordict
+        tensordict = crossing.to_simulator(tensordict.copy(), untouched=crossing.undisturbed)
+        if tensordict.device != side.device:  # A batched env stacks this with its own output, which must agree.
+            tensordict = with_leaves(tensordict, tensor_leaves(tensordict), side.device)
+        if not tensordict.is_empty():
+            crossing.start_counters(tensordict)
+        return tensordict
+
+    def _is_followed(self) -> bool:
+        if self._followed is None:
+            stack = [] if env_of(self) is None else flatten(self.container.transform)
+            followers = stack[stack.index(self) + 1 :] if self in stack else []
+            if self._crossing.data_device is not None:
+                # TransformedEnv has put the whole stack on the simulator's device.
+                for transform in itertools.takewhile(lambda t: not isinstance(t, DeviceCast), followers):
+                    transform.to(self.device)
+            self._followed = bool(followers)
+        return self._followed
+
+    def _start_afresh(self) -> None:
+        self._crossing = Crossing(self.device, self.in_keys if isinstance(self, KeyedDeviceCast) else None)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._attached, self._masks, self._followed = False, None, None
+        self._crossing.attach(None)
+
+    def empty_cache(self) -> None:
+        super().empty_cache()
+        self._forget()
+
+    def reset_parent(self) -> None:
+        super().reset_parent()
+        self._forget()
+
+    def clone(self) -> Self:
+        copy = super().clone()
+        copy._start_afresh()
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_crossing": None, "_masks": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_afresh()
+
+    def transform_env_device(self, device: torch.device | None) -> torch.device | None:
+        return self._crossing.data_device
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        moves = self._crossing.moves
+        return cast_spec(input_spec, self._crossing, lambda path: path[0] == "full_action_spec" or moves(path[1:]))
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        self._is_followed()
+        return cast_spec(output_spec, self._crossing, lambda path: self._crossing.moves(path[1:]))
+
+    def transform_observation_spec(self, observation_spec: TensorSpec) -> TensorSpec:
+        return cast_spec(observation_spec, self._crossing, self._crossing.moves)
+
+    transform_reward_spec = transform_done_spec = transform_state_spec = transform_observation_spec
+
+    def transform_action_spec(self, action_spec: TensorSpec) -> TensorSpec:
+        return cast_spec(action_spec, self._crossing, lambda path: True)
+
+    def init_stats(self, *args: Any, **kwargs: Any) -> None:
+        """Calibrate the last normaliser before this cast, which is what `env.transform[-1]` meant without it."""
+        stack = [] if env_of(self) is None else flatten(self.container.transform)
+        last_normaliser(stack[: stack.index(self)] if self in stack else [], self).init_stats(*args, **kwargs)
 
 
 class SafeDeviceCast(DeviceCast):
@@ -30,12 +164,6 @@ class SafeDeviceCast(DeviceCast):
     def __init__(self, device: DeviceLike | None = None) -> None:
         super().__init__(device)
 
-    def _crosses(self, path: Path) -> bool:
-        return True
-
-    def transform_env_device(self, device: torch.device | None) -> torch.device:
-        return self.device
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}(device={self.device})"
 
@@ -50,7 +178,6 @@ class KeyedDeviceCast(DeviceCast):
 
     def __init__(self, device: DeviceLike | None, keys: NestedKey | Iterable[NestedKey]) -> None:
         super().__init__(device, as_keys(keys))
-        self._merged_on_host = False
 
     @classmethod
     def for_policy(cls, policy: nn.Module) -> Self:
@@ -64,29 +191,25 @@ class KeyedDeviceCast(DeviceCast):
             raise ValueError("The policy has no weights to read a device from. Use KeyedDeviceCast(device, keys).")
         return cls(device, policy.in_keys)
 
-    def _crosses(self, path: Path) -> bool:
-        return any(is_under(path, key) for key in self.in_keys)
-
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return a narrowed copy of `tensordict` with `keys` on the device."""
         self._check_keys(list(tensordict.keys(True)) + [key_of(path) for path in tensor_leaves(tensordict)])
         return super().forward(tensordict)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        side = self._side()
-        if not self._merged_on_host and side and self._moves() and is_partial(tensordict, side.reset_keys):
+        crossing = self.crossing
+        side = crossing.simulator
+        if side and crossing.spans and not crossing.merges_resets and is_partial(tensordict, side.reset_keys):
             raise RuntimeError(
                 "Only some members of this batched env are resetting, and TorchRL can't merge them with leaves on "
                 f"two devices. Build the env with mps_ready(env, keys={self.in_keys}), and don't wrap it again."
             )
         return super()._reset(tensordict, tensordict_reset)
 
-    def transform_env_device(self, device: torch.device | None) -> None:
-        return None  # A tensordict with a device would pull every leaf onto it.
-
     def transform_output_spec(self, output_spec: Composite) -> Composite:
-        inputs = () if env_of(self) is None else self.parent.input_spec.values()
-        self._check_keys(spec_keys(*output_spec.values(), *inputs))
+        if self.in_keys:
+            inputs = () if env_of(self) is None else self.parent.input_spec.values()
+            self._check_keys(spec_keys(*output_spec.values(), *inputs))
         return super().transform_output_spec(output_spec)
 
     def _check_keys(self, known: list[NestedKey]) -> None:
@@ -96,3 +219,8 @@ class KeyedDeviceCast(DeviceCast):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(device={self.device}, keys={self.in_keys})"
+
+
+def cast_to(device: DeviceLike | None, keys: NestedKey | Iterable[NestedKey] | None) -> DeviceCast:
+    """The cast that moves `keys`, or everything."""
+    return SafeDeviceCast(device) if keys is None else KeyedDeviceCast(device, keys)

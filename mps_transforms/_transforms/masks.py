@@ -6,7 +6,7 @@ from tensordict import NestedKey
 from torchrl.data import TensorSpec
 from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 
-from .._transfer.tensors import conform
+from .._transfer.specs import copy_mask
 from .stack import flatten
 
 
@@ -28,12 +28,6 @@ class Masks:
             if source.mask is not None or key in self._masked:
                 self._masked.add(key)
                 copy_mask(source, leaf)
-
-
-def copy_mask(source: TensorSpec, leaf: TensorSpec) -> None:
-    """Give `leaf` the mask of `source`, on its own device."""
-    mask = source.mask
-    leaf.mask = None if mask is None else conform(mask, mask.dtype, leaf.device or mask.device)
 
 
 def action_masks(env: EnvBase) -> list[ActionMask]:

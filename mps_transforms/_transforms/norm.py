@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import dispatch
 from torch import Tensor, nn
 from torchrl import envs
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
@@ -16,7 +18,10 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import conform, narrow
 from .._transfer.trees import dtype_of, map_spec
 from .calibration import Dims, Moments, check_frames, measure
-from .stack import env_of, flatten
+from .stack import env_of, flatten, specs_before
+
+OUTLIER = 1000
+"""No sound statistics give a normalised value as large as this."""
 
 
 class ObservationNorm(envs.ObservationNorm):
@@ -24,6 +29,7 @@ class ObservationNorm(envs.ObservationNorm):
 
     With `standard_normal=True` it computes `(x - loc) / scale`, and otherwise `x * scale + loc`. The statistics
     live on the device and in the dtype of the data that they scale. Specs can be read before calibration.
+    A result on the CPU that passes 1,000 gives a warning, once for each key.
     """
 
     def init_stats(
@@ -40,7 +46,8 @@ class ObservationNorm(envs.ObservationNorm):
 
         Args:
             num_iter: How many frames to use.
-            reduce_dim: The dimensions of a rollout to pool over. By default, time and the env's batch dimensions.
+            reduce_dim: The dimensions of a rollout to pool over. By default, time, the env's batch dimensions,
+                and an image's height and width.
             cat_dim: As in TorchRL, one of `reduce_dim`. Running moments need no concatenation.
             key: The key to measure, if there are several `in_keys`.
             keep_dims: Pooled dimensions that stay, with size 1.
@@ -55,6 +62,28 @@ class ObservationNorm(envs.ObservationNorm):
         with restored_on_error([*earlier, self]):
             calibrate([norm for norm in earlier if not norm.initialized], num_iter)
             calibrate([self], num_iter, reduce_dim, cat_dim, key, keep_dims)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._watched(super()._call(next_tensordict))
+
+    @dispatch(source="in_keys", dest="out_keys")
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Normalise `in_keys` into `out_keys`."""
+        return self._watched(super().forward(tensordict))
+
+    def _watched(self, data: TensorDictBase) -> TensorDictBase:
+        warned = self.__dict__.get("_warned", ())
+        for key in () if torch.compiler.is_compiling() else self.out_keys:
+            if key not in warned and (peak := _peak(data.get(key, None))) > OUTLIER:
+                warned = self.__dict__["_warned"] = (*warned, key)
+                warnings.warn(
+                    f"{key!r} reaches {peak:,.0f} after its ObservationNorm, so the statistics don't fit this data. A "
+                    "feature that hardly moved during calibration gets a huge gain. Call init_stats(...) again, with "
+                    "more frames or without reduce_dim=, or clip the result with a ClipTransform.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return data
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         loc, scale, standard_normal = self._stats_for(obs)
@@ -77,6 +106,14 @@ class ObservationNorm(envs.ObservationNorm):
         if loc.shape != scale.shape:
             loc, scale = torch.broadcast_tensors(loc, scale)
         return loc, scale, bool(buffers["standard_normal"])
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        # A stack hands on a spec of its own. Cloning it for each normaliser would take time in the square of the keys.
+        output_spec = output_spec.clone() if output_spec.is_locked else output_spec
+        for name in ("full_observation_spec", "full_reward_spec"):
+            if (part := output_spec.get(name, None)) is not None:
+                self.transform_observation_spec(part)
+        return output_spec
 
     def transform_observation_spec(self, observation_spec: TensorSpec) -> TensorSpec:
         if not isinstance(observation_spec, Composite):
@@ -143,7 +180,8 @@ class ObservationNorm(envs.ObservationNorm):
                 missing.extend(prefix + name for name in absent)
             return
         flag, loc, scale = (conform(value.detach(), value.dtype, CPU).clone() for value in state.values())
-        spec = self._input_spec()
+        fits = self.initialized and (loc.shape, scale.shape) == (self.loc.shape, self.scale.shape)
+        spec = None if fits else self._input_spec()
         self._check_state(prefix, loc, scale, spec)
         like = spec if spec is not None else self.loc if self.initialized else loc
         self._place(loc, scale, dtype_of(like), like.device or CPU)
@@ -152,7 +190,7 @@ class ObservationNorm(envs.ObservationNorm):
 
     def _check_state(self, prefix: str, loc: Tensor, scale: Tensor, spec: TensorSpec | None) -> None:
         for name, stat in (("loc", loc), ("scale", scale)):
-            if self.initialized and stat.shape != self._buffers[name].shape:
+            if self.initialized and not _differ_by_pooling(stat.shape, self._buffers[name].shape):
                 raise ValueError(
                     f"'{prefix}{name}' has shape {tuple(stat.shape)}, and the statistics of {self.in_keys} have shape "
                     f"{tuple(self._buffers[name].shape)}. Load a state dict that was saved from the same env."
@@ -165,7 +203,8 @@ class ObservationNorm(envs.ObservationNorm):
     def _input_spec(self) -> TensorSpec | None:
         if env_of(self) is None or not self.in_keys:
             return None
-        return self.parent.observation_spec.get(self.in_keys[0], None)
+        spec = next((spec for transform, spec in specs_before(self.container) if transform is self), None)
+        return (self.parent.output_spec if spec is None else spec)["full_observation_spec"].get(self.in_keys[0], None)
 
     def __repr__(self) -> str:
         state = f"standard_normal={bool(self.standard_normal)}" if self.initialized else "uncalibrated"
@@ -177,6 +216,17 @@ def normalisers(transforms: Sequence[envs.Transform]) -> list[ObservationNorm]:
     return [transform for transform in transforms if isinstance(transform, ObservationNorm)]
 
 
+def last_normaliser(transforms: Sequence[envs.Transform], asked: envs.Transform) -> envs.ObservationNorm:
+    """The one of `transforms` that `asked.init_stats(...)` means."""
+    for transform in reversed(transforms):
+        if isinstance(transform, envs.ObservationNorm):
+            return transform
+    raise TypeError(
+        f"{type(asked).__name__} has no statistics, and no ObservationNorm comes before it. Add one, "
+        "or build the env with mps_ready(env, normalize=True)."
+    )
+
+
 def calibrate(
     norms: Sequence[ObservationNorm],
     num_iter: int,
@@ -186,23 +236,20 @@ def calibrate(
     keep_dims: Dims = None,
 ) -> None:
     """Calibrate `norms`, which are in one env and in its order. Neighbours on different keys share their frames."""
-    frames = check_frames("num_iter", num_iter)
-    pooled = [reduce_dim] if isinstance(reduce_dim, int) else reduce_dim
-    if cat_dim is not None and pooled is not None and cat_dim not in pooled:
-        raise ValueError(f"cat_dim={cat_dim} must be part of reduce_dim={reduce_dim}. It can be left out.")
+    pools_features = isinstance(reduce_dim, Sequence) and len(reduce_dim) > 1
+    frames = check_frames("num_iter", num_iter, fewest=1 if pools_features else 2)
     with restored_on_error(norms):
         for group in _independent_groups(norms):
             env = group[0].parent
-            all_moments = [
-                Moments(_measured_key(norm, key), len(env.batch_size), reduce_dim, keep_dims) for norm in group
-            ]
+            dims = len(env.batch_size), reduce_dim, keep_dims, cat_dim
+            all_moments = [Moments(_measured_key(norm, key), *dims) for norm in group]
             measure(env, frames, all_moments)
             for norm, moments in zip(group, all_moments, strict=True):
                 mean, std = moments.mean_and_std()
                 std = std.clamp_min(norm.eps)
                 loc, scale = (mean, std) if norm.standard_normal else (-mean * (1 / std), 1 / std)
                 norm._place(loc, scale, moments.dtype, moments.device)
-                norm._refresh_specs()
+            group[0]._refresh_specs()
 
 
 @contextlib.contextmanager
@@ -219,15 +266,32 @@ def restored_on_error(norms: Sequence[ObservationNorm]) -> Iterator[None]:
 
 
 def _independent_groups(norms: Sequence[ObservationNorm]) -> list[list[ObservationNorm]]:
+    stack = flatten(norms[0].container.transform) if norms else []
+    previous = dict(zip(stack[1:], stack, strict=False))
     groups: list[list[ObservationNorm]] = []
+    written: set[NestedKey] = set()
     for norm in norms:
-        stack = flatten(norm.container.transform)
-        adjacent = groups and norm in stack and stack[stack.index(norm) - 1] is groups[-1][-1]
-        if adjacent and not any(set(norm.in_keys) & set(other.out_keys) for other in groups[-1]):
-            groups[-1].append(norm)
-        else:
-            groups.append([norm])
+        if not (groups and previous.get(norm) is groups[-1][-1] and written.isdisjoint(norm.in_keys)):
+            groups.append([])
+            written.clear()
+        groups[-1].append(norm)
+        written.update(norm.out_keys)
     return groups
+
+
+def _differ_by_pooling(first: torch.Size, second: torch.Size) -> bool:
+    """Whether statistics of these shapes are alike, or are an image's: for each pixel, and pooled."""
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return first == second or (max(len(first), len(second)) > 1 and all(a == b or 1 in (a, b) for a, b in pairs))
+
+
+def _peak(value: object) -> float:
+    """The largest magnitude in `value`, or 0 where reading it would wait for the device."""
+    if type(value) is not Tensor or not value.is_cpu or not value.numel():
+        return 0
+    if value.ndim == 1 and len(value) < 64:  # Python is then faster than two kernels.
+        return max(map(abs, value.tolist()))
+    return value.detach().abs().max().item()
 
 
 def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:

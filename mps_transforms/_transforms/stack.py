@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch import nn
-from torchrl.envs import Compose, EnvBase, Transform
+from torchrl.data import Composite
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from .. import _upstream
 
@@ -17,6 +20,17 @@ def env_of(transform: Transform) -> EnvBase | None:
     """The env that holds `transform`. Unlike `container`, this doesn't raise in a replay buffer."""
     holder = _upstream.holder(transform)
     return env_of(holder) if isinstance(holder, Transform) else holder if isinstance(holder, EnvBase) else None
+
+
+def specs_before(env: TransformedEnv) -> Iterator[tuple[Transform, Composite]]:
+    """Each transform of `env` with the output spec that it gets, which the next one may change.
+
+    A transform's `parent` has that spec too, and takes time in the square of its position to build.
+    """
+    spec = env.base_env.output_spec.clone()
+    for transform in flatten(env.transform):
+        yield transform, spec
+        spec = transform.transform_output_spec(spec)
 
 
 def unshare_lazy_buffers(transform: Transform) -> None:

@@ -11,7 +11,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import DoubleToFloat, RewardSum, SerialEnv, StepCounter, check_env_specs
 from torchrl.envs.transforms import ModuleTransform
 
-from mps_transforms import SafeDeviceCast, make_collector, mps_ready
+from mps_transforms import ReadyEnv, SafeDeviceCast, make_collector, mps_ready
 
 accelerator = pytest.mark.only_on("mps", "cuda")
 
@@ -38,8 +38,12 @@ def test_later_transforms_go_before_the_cast():
     env.insert_transform(-1, envs.ObservationNorm(in_keys=["observation"]))
     assert names(env) == ["StepCounter", "RewardSum", "ObservationNorm", "SafeDeviceCast"]
     check_env_specs(env)
-    with pytest.raises(TypeError, match=r"env\.init_stats"):
-        env.transform[-1].init_stats(10)
+
+
+def test_it_is_not_made_directly():
+    for arguments in ([], [1000], [StepCounter()]):
+        with pytest.raises(TypeError, match=r"Write mps_ready\(env\)"):
+            ReadyEnv(Wide(), *arguments)
 
 
 def test_a_failed_append_leaves_the_stack_as_it_was():

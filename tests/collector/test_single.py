@@ -1,46 +1,55 @@
+import copy
 import gc
-import io
+import itertools
+import pickle
+import sys
 import tracemalloc
 
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, Wide, assert_on, assert_same, leaves, linear_policy, on_host, tutorial_actor, tutorial_env
-from tensordict import TensorDict
+from kit import (
+    TUTORIAL,
+    Wide,
+    acting,
+    assert_acted_by,
+    assert_on,
+    assert_same,
+    interrupted_at,
+    linear_policy,
+    on_host,
+    ready,
+    tutorial_actor,
+    tutorial_env,
+)
+from policies import one
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import (
     Compose,
     DoubleToFloat,
     ExplorationType,
     GymEnv,
     InitTracker,
-    ParallelEnv,
     PendulumEnv,
-    RewardScaling,
     SerialEnv,
     StepCounter,
     TransformedEnv,
-    VecNormV2,
-    check_env_specs,
 )
-from torchrl.modules import EGreedyModule, LSTMModule, OrnsteinUhlenbeckProcessModule, QValueActor
+from torchrl.modules import (
+    AdditiveGaussianModule,
+    EGreedyModule,
+    LSTMModule,
+    OrnsteinUhlenbeckProcessModule,
+    QValueActor,
+)
 
-from mps_transforms import make_collector, mps_ready
+from mps_transforms import make_collector
 
 accelerator = pytest.mark.only_on("mps", "cuda")
 both_sides = pytest.mark.parametrize("act_on", ["cpu", "device"])
-
-
-def ready(env=TUTORIAL, *transforms, **kwargs):
-    return mps_ready(env, *transforms, device=DEVICE, stats_frames=20, **kwargs)
-
-
-def assert_acted_by(policy, batch, key="action"):
-    with torch.no_grad():
-        expected = policy(batch.to(next(policy.parameters()).device).exclude(key).clone())[key]
-    torch.testing.assert_close(batch[key].cpu(), expected.cpu(), atol=1e-4, rtol=1e-4)
 
 
 @both_sides
@@ -60,8 +69,8 @@ def test_every_placement_acts_with_the_current_weights(act_on, policy_on, batch_
         kept.append((batch, batch.clone()))
         policy.module.weight.data.normal_()
     assert len(kept) == 3
-    for batch, copy in kept:
-        assert_same(batch, copy)
+    for batch, clone in kept:
+        assert_same(batch, clone)
 
 
 @both_sides
@@ -75,18 +84,6 @@ def test_batches_equal_the_stock_collectors_on_the_cpu(act_on):
         make_collector(ours, policy, act_on=act_on, **options), Collector(stock, policy, **options), strict=True
     ):
         assert_same(*pair)
-
-
-def test_the_tutorials_lazy_actor_gives_the_same_keys_on_both_sides():
-    layouts = []
-    for act_on in ("cpu", "device"):
-        env = ready(normalize=True)
-        policy = tutorial_actor(env)
-        batch = make_collector(env, policy, act_on=act_on, frames_per_batch=20).next()
-        assert_on(batch)
-        assert_acted_by(policy, batch, "loc")
-        layouts.append({key: (leaf.dtype, leaf.shape) for key, leaf in leaves(batch).items()})
-    assert layouts[0] == layouts[1] and "action_log_prob" in layouts[0]
 
 
 @both_sides
@@ -131,15 +128,6 @@ def test_batch_norm_statistics_flow_back_and_the_mode_is_followed(act_on):
     policy.eval()
     assert_acted_by(policy, collector.next().reshape(-1))
     assert norm.num_batches_tracked.item() == before + 5
-
-
-def test_a_policy_that_cannot_be_followed_names_the_other_side():
-    outside = torch.ones(11, 1, device=DEVICE)
-    policy = TensorDictModule(lambda x: x @ outside, ["observation"], ["action"])
-    assert_on(make_collector(ready(), policy, act_on="device", frames_per_batch=4).next())
-    if DEVICE != CPU:
-        with pytest.raises(RuntimeError, match="act_on='device'"):
-            make_collector(ready(), policy, frames_per_batch=4).next()
 
 
 class Plain(nn.Module):
@@ -237,58 +225,6 @@ def test_trajectory_formats(options):
 
 
 @both_sides
-def test_weights_given_to_an_update_go_into_the_policy(act_on):
-    policy, other = linear_policy(), linear_policy()
-    collector = make_collector(ready(), policy, act_on=act_on, frames_per_batch=8)
-    collector.update_policy_weights_(TensorDict.from_module(other))
-    assert_acted_by(other, collector.next())
-    assert policy.module.weight.equal(other.module.weight)
-
-
-@pytest.mark.parametrize("wrap", [ready, lambda env, *transforms: TransformedEnv(env, Compose(*transforms))])
-def test_the_users_env_shares_running_statistics_and_later_transforms(wrap):
-    running = VecNormV2(in_keys=["observation"])
-    env = wrap(tutorial_env(), running, StepCounter())
-    collector = make_collector(env, frames_per_batch=20, device=DEVICE)
-    before = env.transform[0].loc["observation"].clone()
-    env.append_transform(RewardScaling(loc=-5, scale=0))
-    assert collector.next()["next", "reward"].lt(-4.9).all()
-    assert not env.transform[0].loc["observation"].equal(before) and running.container is env
-    check_env_specs(env)
-
-
-@both_sides
-def test_a_state_holds_current_weights_and_loads_on_the_other_device(act_on):
-    actions, saved = [], None
-    for device in (DEVICE, CPU, DEVICE):
-        env, policy = mps_ready(TUTORIAL, device=device, normalize=True, stats_frames=20), linear_policy(device=device)
-        collector = make_collector(env, policy, act_on=act_on, frames_per_batch=8)
-        if saved is None:
-            collector.next()
-            policy.module.weight.data.normal_()
-        else:
-            collector.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
-        torch.save(collector.state_dict(), saved := io.BytesIO())
-        assert b"mps" not in saved.getvalue()[:2000]
-        env.set_seed(0)
-        actions.append(policy(env.reset())["action"].cpu())
-    torch.testing.assert_close(actions[1:], actions[:1] * 2)
-
-
-def test_a_second_collector_on_the_same_env_works_and_the_last_shutdown_closes_it():
-    env = ready(ParallelEnv(2, Wide, mp_start_method="fork"))
-    collector = make_collector(env, frames_per_batch=4, total_frames=4)
-    list(collector)
-    collector = make_collector(env, frames_per_batch=4)
-    gc.collect()
-    make_collector(env, frames_per_batch=4).shutdown()
-    assert not env.is_closed
-    assert_on(collector.next())
-    collector.shutdown()
-    assert env.is_closed
-
-
-@both_sides
 def test_memory_is_flat_over_200_batches(act_on):
     env = ready(normalize=True)
     collector = make_collector(env, tutorial_actor(env), act_on=act_on, frames_per_batch=2)
@@ -323,39 +259,6 @@ def test_a_compiled_actor_takes_new_weights_without_compiling_again():
     assert len(graphs) == compiled > 0
 
 
-@accelerator
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"act_on": "gpu"}, "Unknown act_on='gpu'"),
-        ({"policy_device": DEVICE}, "policy_device.*contradicts act_on"),
-        ({"act_on": "device", "policy_device": "cpu"}, "policy_device.*contradicts act_on"),
-        ({"env_device": DEVICE}, "Leave env_device out"),
-        ({"act_on": "device", "num_collectors": 2}, "Workers never use the device"),
-        ({"replay_buffer": [], "storing_device": DEVICE}, "storing_device contradicts"),
-        ({"num_collectors": 0}, "at least 1"),
-        ({"sync": True}, "num_collectors=n"),
-        ({"backend": "dask"}, "Unknown backend"),
-        ({"device": "msp"}, "Unknown device"),
-    ],
-    ids=str,
-)
-def test_bad_arguments_name_the_fix(options, message):
-    with pytest.raises(ValueError, match=message):
-        make_collector(Wide, linear_policy(3), frames_per_batch=4, **options)
-
-
-def test_a_policy_input_that_the_env_lacks_lists_the_keys():
-    with pytest.raises(ValueError, match=r"'pixels'.*'observation'.*in_keys"):
-        make_collector(Wide, TensorDictModule(nn.Identity(), ["pixels"], ["action"]), frames_per_batch=4)
-
-
-def test_a_missing_extra_says_how_to_install_it(monkeypatch):
-    monkeypatch.setitem(__import__("sys").modules, "ray", None)
-    with pytest.raises(ImportError, match=r"\[ray\]"):
-        make_collector(Wide, frames_per_batch=4, backend="ray")
-
-
 @both_sides
 def test_noise_that_reads_undeclared_flags_works(act_on):
     env = ready(SerialEnv(2, tutorial_env), InitTracker())
@@ -367,3 +270,127 @@ def test_noise_that_reads_undeclared_flags_works(act_on):
 def test_a_module_that_is_already_compiled_names_both_ways_out():
     with pytest.raises(ValueError, match=r"compile_policy=True.*act_on='device'"):
         make_collector(ready(), torch.compile(linear_policy(), backend="eager"), frames_per_batch=4)
+
+
+class Counting(nn.Module):
+    """Counts its calls in three ways, and once more in a list that its copy shares."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls, self.log = nn.Linear(3, 1, device=DEVICE), 0, [0]
+        self.register_buffer("steps", one(0.0))
+        self.rebound = {"steps": one(0.0)}
+
+    def forward(self, observation):
+        self.calls += 1
+        self.steps += 1
+        self.rebound["steps"] = self.rebound["steps"] + 1
+        self.log[0] += 1
+        return self.layer.bias * 1
+
+
+def test_an_interruption_at_any_line_loses_nothing_and_the_next_batch_is_right():
+    def hook():
+        pass
+
+    def batch_after_an_edit():
+        net.layer.bias.data.add_(1)
+        return collector.next()
+
+    env, net, seen = ready(Wide(length=99), counter := StepCounter()), Counting(), set()
+    collector = make_collector(env, acting(net), frames_per_batch=1, pre_collect_hook=hook)
+    for line in (visits := visits_to_try(batch_after_an_edit)):
+        with interrupted_at(line, [KeyboardInterrupt, MemoryError][line % 2]) as hit:
+            batch_after_an_edit()
+        seen.update(hit)
+        assert net.calls == net.steps.item() == net.rebound["steps"].item() == net.log[0], hit
+        assert (collector.pre_collect_hook, counter.container, gc.isenabled()) == (hook, env, True), hit
+        assert torch.is_grad_enabled(), hit
+        batch = on_host(batch_after_an_edit())
+        assert batch["action"].item() == net.layer.bias.item(), hit
+        assert batch["next", "sensors", "hits"].item() == batch["sensors", "hits"].item() + 1, hit
+    assert len(seen) > max(200, len(visits) / 2)
+
+
+def visits_to_try(run):
+    """How many of the package's lines `run` has been through, at its first and its last visit of each."""
+    places = []
+
+    def trace(frame, event, argument):
+        if event == "line" and frame.f_code.co_name not in ("__del__", "<genexpr>"):
+            places.append((frame.f_code.co_filename, frame.f_lineno))
+        return trace
+
+    run()
+    sys.settrace(lambda frame, *_: trace if frame.f_globals.get("__name__", "").startswith("mps_transforms") else None)
+    run()
+    sys.settrace(None)
+    numbered = list(zip(places, itertools.count(1)))
+    return sorted({*dict(numbered).values(), *dict(reversed(numbered)).values()})
+
+
+def test_an_error_in_the_simulator_leaves_the_collector_working_on_a_new_trajectory():
+    collector = make_collector(ready(Wide(length=99, fail_at=6)), frames_per_batch=4)
+    first = collector.next()
+    with pytest.raises(ZeroDivisionError):
+        collector.next()
+    batch = collector.next()
+    assert batch["sensors", "hits"].flatten().tolist() == [0, 1, 2, 3]
+    assert batch["collector", "traj_ids"][0].item() != first["collector", "traj_ids"][-1].item()
+
+
+@both_sides
+def test_the_collectors_policy_is_the_users_and_can_be_replaced(act_on):
+    collector = make_collector(ready(), policy := linear_policy(), act_on=act_on, frames_per_batch=4)
+    assert collector.policy is policy
+    collector.policy = other = linear_policy()
+    assert_acted_by(other, collector.next())
+    assert collector.policy is other
+
+
+def test_a_policy_may_move_to_the_device_later():
+    collector = make_collector(ready(), policy := linear_policy(device=CPU), frames_per_batch=4)
+    for device in (DEVICE, CPU):
+        policy.to(device).module.weight.data.normal_()
+        assert_acted_by(policy, collector.next())
+
+
+@pytest.mark.parametrize("use_buffers", [True, False])
+def test_a_module_that_is_appended_later_acts_and_its_output_is_in_the_batch(use_buffers):
+    policy = TensorDictSequential(linear_policy())
+    collector = make_collector(ready(), policy, frames_per_batch=4, use_buffers=use_buffers)
+    collector.next()
+    policy.append(TensorDictModule(nn.Linear(11, 2, device=DEVICE), ["observation"], ["value"]))
+    assert_acted_by(policy, collector.next(), "value")
+
+
+def test_noise_gets_the_envs_spec_on_its_own_device():
+    policy = TensorDictSequential(linear_policy(), AdditiveGaussianModule(None, device=DEVICE))
+    batch = make_collector(ready(), policy, frames_per_batch=4).next()
+    assert policy(batch.exclude("action"))["action"].device == DEVICE
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_of_a_collector_follows_its_own_policy(copier):
+    collector = make_collector(ready(Wide(), StepCounter()), policy := linear_policy(3), frames_per_batch=4)
+    collector.next()
+    twin = copier(collector)
+    twin.policy.module.weight.data.zero_()
+    assert twin.state_dict()["frames"] == 4
+    assert_acted_by(twin.policy, twin.next()), assert_acted_by(policy, collector.next())
+    assert policy.module.weight.ne(0).all()
+
+
+@both_sides
+@pytest.mark.parametrize("make", [Wide, lambda: SerialEnv(2, Wide)], ids=["single", "batched"])
+def test_steps_that_are_added_one_by_one_are_stored_as_in_torchrl(act_on, make):
+    buffers = [TensorDictReplayBuffer(storage=LazyTensorStorage(20)) for _ in "ab"]
+    policy, options = (
+        acting(lambda x: x[..., 2:] * 0),
+        {"frames_per_batch": 6, "total_frames": 12, "extend_buffer": False},
+    )
+    ours = make_collector(ready(make()), policy, act_on=act_on, replay_buffer=buffers[0], **options)
+    stock = Collector(TransformedEnv(make(), DoubleToFloat()), policy, replay_buffer=buffers[1], **options)
+    assert list(ours) == list(stock)
+    assert buffers[0][:].shape == buffers[1][:].shape
+    assert_same(buffers[0][:], buffers[1][:])

@@ -1,29 +1,34 @@
 """Worker processes. Most tests fork, which starts in a moment; those marked `spawned` start as macOS does."""
 
-import multiprocessing
-import os
-import signal
-import subprocess
-import sys
-import warnings
+import copy
 
-import psutil
 import pytest
 import softmps
 import torch
 from device import CPU, DEVICE, SOFTWARE
-from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, on_host, tutorial_actor, tutorial_env
-from test_single import assert_acted_by
-from torchrl.envs import CatFrames, GymEnv, ParallelEnv, SerialEnv, StepCounter, VecNormV2
+from kit import (
+    TUTORIAL,
+    Wide,
+    acting,
+    assert_acted_by,
+    assert_on,
+    assert_same,
+    collecting,
+    linear_policy,
+    on_host,
+    ready,
+    tutorial_actor,
+)
+from policies import EDITS, Editable
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.envs import GymEnv, StepCounter
 
 from mps_transforms import make_collector, mps_ready
 
 pytestmark = pytest.mark.usefixtures("start_method")
 spawned = pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
-
-
-def ready(env=TUTORIAL, *transforms, **kwargs):
-    return mps_ready(env, *transforms, device=DEVICE, stats_frames=20, **kwargs)
 
 
 @pytest.mark.parametrize("sync", [True, False], ids=["sync", "async"])
@@ -75,121 +80,6 @@ def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_witho
     assert batch["next", "device_use"].eq(0).all()
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        lambda: TUTORIAL,
-        tutorial_env,
-        lambda: [tutorial_env, lambda: GymEnv(TUTORIAL, device=DEVICE)],
-        lambda: ready(SerialEnv(2, tutorial_env), StepCounter(), normalize=True),
-        lambda: ready(ParallelEnv(2, tutorial_env), normalize=True),
-    ],
-    ids=["id", "env", "functions", "serial", "parallel"],
-)
-def test_workers_have_different_seeds_and_a_run_repeats(env):
-    batches = []
-    for _ in range(2):
-        torch.manual_seed(0)
-        collector = make_collector(env(), frames_per_batch=16, num_collectors=2, device=DEVICE)
-        batches.append(on_host(collector.next()).select("action"))
-        starts = on_host(collector.next())["observation"].flatten(1)
-        collector.shutdown()
-    assert_same(*batches)
-    assert not batches[0][0]["action"].equal(batches[0][1]["action"]) and not starts[0].equal(starts[1])
-
-
-def test_new_statistics_and_loaded_states_reach_the_workers():
-    env, policy = ready(Wide, normalize=["observation"]), linear_policy(3)
-    saved = make_collector(env, policy, frames_per_batch=4).state_dict()
-    saved["env_state_dict"]["transforms.0.loc"][1] = -6
-    saved["policy_state_dict"]["module.weight"].zero_()
-    saved["traj_pool"] = {name: count + 100 for name, count in saved["traj_pool"].items()}
-    collector = make_collector(env, policy, frames_per_batch=4, num_collectors=2)
-    assert collector.next()["next", "observation"][..., 1].eq(0).all()
-    collector.load_state_dict(saved)
-    batch = collector.next()
-    assert batch["next", "observation"][..., 1].eq(10).all() and batch["action"].eq(policy.module.bias).all()
-    assert [collector.next() for _ in range(2)][-1]["collector", "traj_ids"].min().item() > 100
-    make_collector(env, policy, frames_per_batch=4).load_state_dict(collector.state_dict())
-    collector.shutdown()
-
-
-def test_only_a_change_that_workers_miss_gives_a_warning():
-    env = ready()
-    policy = tutorial_actor(env)
-    collector = make_collector(env, policy, frames_per_batch=4, num_collectors=1)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Workers follow")
-        policy.get_dist(collector.next()).log_prob(env.action_spec.zero()).sum().backward()
-        collector.next()
-    policy.eval()
-    with pytest.warns(UserWarning, match=r"miss the change to policy\.training"):
-        collector.next()
-    collector.shutdown()
-    with pytest.warns(UserWarning, match="VecNormV2 keeps updating"):
-        collector = make_collector(ready(Wide, VecNormV2(["observation"])), frames_per_batch=4, num_collectors=1)
-    assert_on(collector.next())
-    collector.shutdown()
-
-
-@pytest.mark.parametrize("sync", [True, False])
-def test_a_worker_that_raises_shows_its_traceback(sync):
-    collector = make_collector([Wide, lambda: Wide(fail_at=3)], frames_per_batch=4, sync=sync, device=DEVICE)
-    with pytest.raises(RuntimeError, match=r"(?s)worker 1 failed.*in _step.*the simulator fell over"):
-        for _ in range(10_000):
-            collector.next()
-
-
-def test_a_worker_that_cannot_start_is_named():
-    parent = os.getpid()
-    with pytest.raises(RuntimeError, match=r"(?s)worker 0 failed.*ZeroDivisionError"):
-        make_collector(lambda: Wide(1 // (os.getpid() == parent)), frames_per_batch=4, num_collectors=2, device=DEVICE)
-
-
-@pytest.mark.parametrize("sync", [True, False])
-def test_a_killed_worker_is_named(sync):
-    collector = make_collector(Wide, frames_per_batch=4, num_collectors=2, sync=sync, device=DEVICE)
-    collector.next()
-    os.kill(collector.procs[1].pid, signal.SIGKILL)
-    with pytest.raises(RuntimeError, match="worker 1"):
-        for _ in range(10_000):
-            collector.next()
-    assert not multiprocessing.active_children()
-
-
-@pytest.mark.parametrize("ending", ["interrupted", "forgets shutdown"])
-def test_a_program_that_ends_leaves_no_process(ending):
-    program = f"""
-import multiprocessing, time
-from mps_transforms import make_collector
-multiprocessing.set_start_method("fork", force=True)
-collector = make_collector("CartPole-v1", frames_per_batch=20, num_collectors=2, device="{DEVICE}")
-print(*(worker.pid for worker in collector.procs), flush=True)
-for batch in collector:
-    if {ending == "forgets shutdown"}:
-        break
-"""
-    with subprocess.Popen(
-        [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
-        workers = [psutil.Process(int(pid)) for pid in process.stdout.readline().split()]
-        if ending == "interrupted":
-            process.send_signal(signal.SIGINT)
-        process.wait(60)
-    assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
-
-
-@pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])
-def test_a_function_may_put_float64_members_of_a_batch_on_the_device(kind):
-    def make():
-        return kind(2, lambda: GymEnv(TUTORIAL, device=DEVICE))
-
-    for workers in (None, 1):
-        collector = make_collector(make, linear_policy(), frames_per_batch=8, num_collectors=workers, device=DEVICE)
-        assert_on(collector.next())
-        collector.shutdown()
-
-
 def test_policy_versions_count_updates_as_in_torchrl():
     collector = make_collector(
         ready(Wide), linear_policy(3), frames_per_batch=4, num_collectors=2, track_policy_version=True
@@ -202,10 +92,60 @@ def test_policy_versions_count_updates_as_in_torchrl():
     assert versions == [0, 1, 2]
 
 
-def test_each_worker_stacks_its_own_frames():
-    env = ready(Wide, CatFrames(2, -1, [("sensors", "near")]), normalize=["observation"])
-    collector = make_collector(env, frames_per_batch=4, num_collectors=2)
-    collector.next()
-    collector.load_state_dict(collector.state_dict())
-    assert collector.next()["sensors", "near"][0, 0].tolist() == pytest.approx([1.1, 1.1, 2.1, 2.1])
-    collector.shutdown()
+def assert_each_step_acted_by(net, batch):
+    with torch.no_grad():
+        torch.testing.assert_close(batch["action"].cpu(), net(batch["observation"]).cpu(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", [DEVICE, CPU], ids=["device", "cpu"])
+def test_a_network_that_is_no_submodule_is_followed(device):
+    net = nn.Linear(3, 1, device=device)
+    with collecting("Pendulum-v1", acting(lambda x: net(x)), num_collectors=1) as collector:
+        for _ in range(2):
+            net.weight.data.normal_()
+            assert_each_step_acted_by(net, on_host(collector.next()).to(device))
+
+
+def test_every_kind_of_edit_reaches_the_workers():
+    with collecting("Pendulum-v1", acting(net := Editable()), num_collectors=2) as collector:
+        for edit in EDITS.values():
+            edit(collector.policy.module, 0.5)
+            assert_each_step_acted_by(net, collector.next())
+        collector.policy = other = linear_policy(3)
+        assert_acted_by(other, collector.next())
+
+
+def test_each_worker_may_have_a_policy_weights_and_a_version_of_its_own():
+    policies, other = [linear_policy(3), linear_policy(3)], linear_policy(3, CPU)
+    options = {"policy_factory": [lambda: policies[0], lambda: policies[1]], "track_policy_version": True}
+    with collecting("Pendulum-v1", num_collectors=2, **options) as collector:
+        saved = collector.state_dict()
+        collector.update_policy_weights_(other, worker_ids=1)
+        batch = collector.next()
+        assert_acted_by(policies[0], batch[0]), assert_acted_by(other, batch[1])
+        assert collector.worker_policy_versions() == {0: 0, 1: 1} and collector.policy_version is None
+        assert batch["next", "policy_version"][:, 0].tolist() == collector.map_fn("get_policy_version") == [0, 1]
+        collector.update_policy_weights_({0: TensorDict.from_module(other)})
+        assert_acted_by(other, collector.next())
+        collector.load_state_dict(saved)
+        assert not any(policy.module.weight.cpu().equal(other.module.weight) for policy in policies)
+        assert not policies[0].module.weight.equal(policies[1].module.weight) and collector.policy_version == 0
+
+
+def test_what_workers_cannot_do_is_refused_by_name():
+    with collecting(Wide, linear_policy(3), num_collectors=2) as collector:
+        with pytest.raises(ValueError, match=r"follow one policy.*policy_factory=\["):
+            collector.update_policy_weights_(linear_policy(3), worker_ids=[0])
+        with pytest.raises(ValueError, match=r"worker_ids=2 .*\[0, 1\]"):
+            collector.update_policy_weights_(worker_ids=2)
+        with pytest.raises(TypeError, match=r"can't be copied.*state_dict"):
+            copy.deepcopy(collector)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_new_output_of_the_policy_is_in_the_next_batch(sync):
+    policy = TensorDictSequential(linear_policy(3))
+    with collecting(Wide, policy, num_collectors=1, sync=sync, total_frames=12) as collector:
+        collector.next()
+        policy.append(TensorDictModule(nn.Linear(3, 2, device=DEVICE), ["observation"], ["value"]))
+        assert [batch["value"].shape[-1] for batch in collector] == [2, 2]

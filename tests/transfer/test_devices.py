@@ -1,9 +1,17 @@
 import logging
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from device import CPU, DEVICE, NAME
+from kit import Wide, assert_on, linear_policy
+from torch.utils.checkpoint import checkpoint
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 
+from mps_transforms import SafeDeviceCast, make_collector, mps_ready
 from mps_transforms._transfer import devices
 from mps_transforms._transfer.devices import resolve_device
 
@@ -34,3 +42,38 @@ def test_the_default_is_mps_and_anything_else_is_logged(caplog, monkeypatch):
         monkeypatch.setattr(devices, "why_no_mps", lambda: "this Python is an Intel build")
         assert resolve_device(None) == CPU
     assert caplog.messages == ["Using cpu, not mps: this Python is an Intel build."]
+
+
+@pytest.mark.hands_over_the_device
+def test_a_thread_that_is_waited_for_may_use_the_device():
+    env = mps_ready(Wide(), device=DEVICE)
+    with ThreadPoolExecutor(1) as executor:
+        assert_on(executor.submit(env.rollout, 3).result())
+        assert_on(env.rollout(3))
+        assert_on(executor.submit(make_collector(env, linear_policy(3), frames_per_batch=4).next).result())
+
+
+def test_autograds_thread_may_use_a_cast():
+    net, cast = torch.nn.Linear(2, 2, device=DEVICE), SafeDeviceCast(DEVICE)
+    checkpoint(lambda x: net(cast(x)).tanh(), torch.ones(3, 2), use_reentrant=False).sum().backward()
+    assert net.weight.grad.abs().sum().item() > 0
+
+
+@pytest.mark.only_on("mps")
+def test_a_thread_is_refused_while_another_is_copying():
+    def copy():
+        with ThreadPoolExecutor(1, "second") as executor:
+            executor.submit(SafeDeviceCast(DEVICE), torch.ones(1)).result()
+
+    with pytest.raises(RuntimeError, match="'second_0' and 'MainThread' both use it"):
+        devices.alone_on_mps(copy)
+    assert SafeDeviceCast(DEVICE)(torch.ones(1)).device == DEVICE
+
+
+@pytest.mark.only_on("mps")
+def test_a_stock_collectors_background_thread_is_refused(monkeypatch):
+    errors = queue.Queue()
+    monkeypatch.setattr(threading, "excepthook", errors.put)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(8))
+    Collector(Wide(), frames_per_batch=4, postproc=SafeDeviceCast(DEVICE), replay_buffer=buffer).start()
+    assert "one thread at a time, and TorchRL runs Collector." in str(errors.get(timeout=60).exc_value)

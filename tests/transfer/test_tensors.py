@@ -1,5 +1,4 @@
 import gc
-import threading
 
 import pytest
 import torch
@@ -69,18 +68,3 @@ def test_uploads_that_nobody_waits_for_hold_bounded_memory():
         for _ in range(20):
             move([torch.zeros(2**18)], DEVICE)
     assert spent["waits"] in (4, 5)
-
-
-@pytest.mark.only_on("mps")
-def test_a_second_thread_is_refused():
-    errors = []
-
-    def upload():
-        with pytest.raises(RuntimeError, match="one thread") as error:
-            move([torch.ones(1)], DEVICE)
-        errors.append(error)
-
-    move([torch.ones(1)], DEVICE)
-    (thread := threading.Thread(target=upload)).start()
-    thread.join()
-    assert len(errors) == 1

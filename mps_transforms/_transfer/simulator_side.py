@@ -1,4 +1,4 @@
-"""What a cast has to know about the env below it, read once from that env's specs."""
+"""What a crossing has to know about the env below it, read once from that env's specs."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Stacked, TensorSpec
-from torchrl.envs import EnvBase, StepCounter
+from torchrl.envs import Compose, EnvBase, StepCounter, Transform, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._transfer.devices import CPU
-from .._transfer.tensors import NARROW, narrow
-from .._transfer.trees import Path, dtype_of, key_of, spec_keys, spec_leaves
+from .. import _upstream
+from .devices import CPU
+from .tensors import NARROW, narrow
+from .trees import KeySet, Path, dtype_of, key_of, spec_keys, spec_leaves
 
 
 def home_of(env: EnvBase) -> torch.device:
@@ -36,9 +38,9 @@ class _Bounds(NamedTuple):
 
 
 class SimulatorSide:
-    """The devices, dtypes and bounds in which `env` takes its input."""
+    """Which keys `env` takes as input, and in which devices, dtypes and bounds."""
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: TransformedEnv, reads_all: bool) -> None:
         self.device = env.device
         self.home = home_of(env)
         self.action_keys = set(spec_keys(env.full_action_spec))
@@ -50,14 +52,22 @@ class SimulatorSide:
         self._output_dtypes = {key_of(path): dtype_of(spec) for path, spec in outputs if _is_inexact(dtype_of(spec))}
         self.widens = any(dtype in NARROW for dtype in self.dtypes.values())
         self._bounds = {path: bounds for path, spec in inputs.items() if (bounds := _inexact_bounds(spec))}
-        self._batch_dims = len(env.batch_size)
+        simulator, transforms = _take_apart(env)
+        self.reads = KeySet(None if reads_all else _keys_read(env, simulator, transforms))
+        self._inputs = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
+        self.flat_inputs = self._inputs if all(isinstance(key, str) for key in self._inputs) else None
+        self.batch_dims = len(env.batch_size)
         counters = [transform for transform in env.transform.modules() if isinstance(transform, StepCounter)]
-        self._counters: dict[NestedKey, TensorSpec] = {
+        self.counters: dict[NestedKey, TensorSpec] = {
             key: env.observation_spec[key]
             for counter in counters
             for key in counter.step_count_keys
             if key in env.observation_spec.keys(True)
         }
+
+    def own(self, path: Path, tensor: Tensor) -> Tensor:
+        """A copy of an action or of the simulator's state, which the simulator may edit where it lies."""
+        return tensor.clone() if key_of(path) in self._inputs else tensor
 
     def restore(self, path: Path, tensor: Tensor, outputs_too: bool) -> Tensor:
         """An input in the simulator's dtype, and on a bound that only rounding took it past."""
@@ -72,15 +82,28 @@ class SimulatorSide:
         rounded_in = (tensor >= bounds.rounded_low) & (tensor <= bounds.rounded_high)
         return torch.where(rounded_in, tensor.clamp(bounds.low, bounds.high), tensor)
 
-    def start_counters(self, data: TensorDictBase) -> TensorDictBase:
-        """Add the step counts that a reset lacks.
 
-        `StepCounter` would make them from the outer env's spec, on the device, and read the download without waiting.
-        """
-        for key, spec in self._counters.items():
-            if data.get(key, None) is None:
-                data.set(key, spec.zero(data.shape[: data.ndim - self._batch_dims]))
-        return data
+def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
+    transforms: list[Transform] = []
+    while isinstance(env, TransformedEnv):
+        transforms += [each for each in env.transform.modules() if isinstance(each, Transform)]
+        env = env.base_env
+    return env, transforms
+
+
+def _keys_read(env: EnvBase, simulator: EnvBase, transforms: list[Transform]) -> list[NestedKey] | None:
+    """The keys of its input that `env` may read, or `None` if code that doesn't declare them is given it all."""
+    if not (_upstream.wraps_a_library(simulator) or isinstance(simulator, BatchedEnvBase)):
+        return None
+    keys = [*spec_keys(env.full_action_spec, env.full_state_spec), *env.reset_keys]
+    for transform in transforms:
+        readers = [getattr(type(transform), name) for name in ("_step", "_inv_call")]
+        if not all(reader.__module__.startswith(("torchrl.", "mps_transforms.")) for reader in readers):
+            return None
+        if not isinstance(transform, Compose):
+            keys += [*(transform.in_keys_inv or ()), *(transform.out_keys_inv or ())]
+            keys += transform.in_keys or () if readers[0] is not Transform._step else ()
+    return keys
 
 
 def _is_inexact(dtype: torch.dtype | None) -> bool:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any, Self
 
+import torch
+from tensordict import NestedKey
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from .. import _upstream
 from .._builder.adoption import as_transforms, place
 from .._builder.mps_ready import mps_ready
+from .._builder.pipeline import Pipeline
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import is_misplaced, unwrap
 from .._builder.state import load_state, state_of
 from .._transfer.devices import CPU, DeviceLike, is_on_device
-from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
-from .._transforms.crossing import DeviceCast
-from .._transforms.simulator_side import home_of
+from .._transfer.simulator_side import home_of
+from .._transforms.casts import DeviceCast, cast_to
 
 _open: weakref.WeakSet[ActingEnv] = weakref.WeakSet()
 
@@ -39,63 +39,58 @@ def usable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
 def split_at_cast(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
     """The transforms of `env` before its cast, and those after it."""
     transforms = unwrap(env)[1]
-    index = transforms.index(env._cast) if isinstance(env, ReadyEnv) else len(transforms)
+    index = transforms.index(env.transform.cast) if isinstance(env, ReadyEnv) else len(transforms)
     return transforms[:index], transforms[index + 1 :]
 
 
 class ActingEnv(ReadyEnv):
-    """Steps `owner`'s simulator and transforms, so statistics are shared and nothing is copied.
+    """Steps `owner`'s simulator and transforms for an actor on `device` that reads `keys`, or everything.
 
-    What a collector adds, such as a step limit, is added here only. `owner` keeps working between batches.
+    So statistics are shared and nothing is copied. What a collector adds, such as a step limit, is added here only.
+    `owner` keeps working between batches.
     """
 
-    def __init__(self, owner: TransformedEnv, cast: DeviceCast) -> None:
-        super().__init__(unwrap(owner)[0])
-        self.__dict__.update(owner=owner, _acting_cast=cast, _extra=[], _borrowed=None, _lent=False)
+    def __init__(self, owner: TransformedEnv, device: torch.device = CPU, keys: list[NestedKey] | None = None) -> None:
+        simulator, after = unwrap(owner)[0], split_at_cast(owner)[1]
+        if after and device == CPU:
+            raise ValueError(
+                f"{type(after[0]).__name__} runs on the device, after the cast, so the actor must be there too. "
+                "Pass act_on='device' and use no workers, or keep that transform on the CPU."
+            )
+        if device == CPU:  # A keyed cast leaves the data without a device, which spares the collector a `to` a step.
+            keys = [] if home_of(simulator) == CPU else None
+        super().__init__(simulator, Pipeline())
+        cast = cast_to(device, None if after else keys)
+        self.__dict__.update(owner=owner, _own=[cast], _borrowed=None, _holders=[])
         self._follow_owner()
         _open.add(self)
 
-    @classmethod
-    def on_host(cls, owner: TransformedEnv) -> Self:
-        """`owner` for an actor on the CPU."""
-        for transform in split_at_cast(owner)[1]:
-            raise ValueError(
-                f"{type(transform).__name__} runs on the device, after the cast, so the actor must be there too. "
-                "Pass act_on='device' and use no workers, or keep that transform on the CPU."
-            )
-        # A keyed cast leaves the data without a device, which spares the collector a `to` at every step.
-        return cls(owner, KeyedDeviceCast(CPU, []) if home_of(unwrap(owner)[0]) == CPU else SafeDeviceCast(CPU))
-
-    @contextlib.contextmanager
-    def borrowing(self) -> Iterator[None]:
-        """Within the block, the owner's transforms see this env's specs, as action masks and counters need to."""
-        if self._lent:
-            yield
-            return
+    def borrow(self) -> None:
+        """Until `give_back`, the owner's transforms see this env's specs, as action masks and counters need to."""
+        self.give_back()
         self._follow_owner()
-        holders = [(transform, _upstream.holder(transform)) for transform in self._borrowed]
-        self.__dict__["_lent"] = True
-        try:
-            for transform, _ in holders:
-                _upstream.set_holder(transform, self.transform)
-            yield
-        finally:
-            self.__dict__["_lent"] = False
-            for transform, holder in holders:
-                _upstream.set_holder(transform, holder)
+        self._holders.extend([(transform, _upstream.holder(transform)) for transform in self._borrowed])
+        for transform in self._borrowed:
+            _upstream.set_holder(transform, self.transform)
 
-    def _follow_owner(self, force: bool = False) -> None:
+    def give_back(self) -> None:
+        """Undo `borrow`, or as much of it as took place."""
+        for transform, holder in self._holders:
+            _upstream.set_holder(transform, holder)
+        self._holders.clear()
+
+    def _follow_owner(self) -> None:
         before, after = split_at_cast(self.owner)
-        if force or self._borrowed != before + after:
+        if self._borrowed != before + after:
+            self.transform.hold([*before, *self._own, *after], self._own)
             self.__dict__["_borrowed"] = before + after
-            own = [*self._extra, self._acting_cast]
-            self._hold([*before, *own, *after], own)
 
     def insert_transform(self, index: int, transform: Any) -> Self:
         for added in as_transforms([transform]):
             place(added, home_of(self.base_env))
-            self._extra.append(added)
-        self._follow_owner(force=True)
+            self._own.insert(-1, added)
+        self.__dict__["_borrowed"] = None
+        self._follow_owner()
         return self
 
     def state_dict(self, **kwargs: Any) -> dict[str, Any]:
@@ -104,6 +99,10 @@ class ActingEnv(ReadyEnv):
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
         load_state(self.owner.transform, state_dict, **kwargs)
         self.empty_cache()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Less TorchRL's weak reference to the collector, which can't be pickled."""
+        return {name: None if type(value) is weakref.ref else value for name, value in super().__getstate__().items()}
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Leave the simulator open: TorchRL calls this after the last batch, and when a collector is replaced."""

@@ -3,8 +3,7 @@ import time
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, assert_on, linear_policy
-from test_single import assert_acted_by
+from kit import TUTORIAL, assert_acted_by, assert_on, linear_policy
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
 
 from mps_transforms import SafeDeviceCast, make_collector, mps_ready

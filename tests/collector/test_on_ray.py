@@ -7,9 +7,9 @@ import sys
 
 import psutil
 import pytest
+import torch
 from device import DEVICE
-from kit import TUTORIAL, Wide, assert_on, linear_policy, on_host, tutorial_actor
-from test_single import assert_acted_by
+from kit import TUTORIAL, Wide, assert_acted_by, assert_on, linear_policy, on_host, tutorial_actor
 
 from mps_transforms import make_collector, mps_ready
 
@@ -30,7 +30,10 @@ def test_with_no_address_a_local_ray_starts_on_loopback_and_ends_with_the_collec
 
     env = mps_ready(TUTORIAL, device=DEVICE, normalize=True, stats_frames=20)
     policy = tutorial_actor(env)
-    collector = make_collector(env, policy, frames_per_batch=20, num_collectors=2, backend="ray")
+    options = {"remote_configs": [{"num_cpus": 1}] * 2, "collector_kwargs": [{}, {"compact_obs": False}]}
+    options |= {"update_after_each_batch": True, "max_weight_update_interval": 5, "use_env_creator": True}
+    options |= {"policy_device": ["cpu", "cpu"], "track_policy_version": True}
+    collector = make_collector(env, policy, frames_per_batch=20, num_collectors=2, backend="ray", **options)
     try:
         for _ in range(3):
             batch = collector.next()
@@ -41,6 +44,13 @@ def test_with_no_address_a_local_ray_starts_on_loopback_and_ends_with_the_collec
         raw = on_host(batch)["observation"] * env.transform[0].scale + env.transform[0].loc
         assert (raw[..., 1] ** 2 + raw[..., 3] ** 2 - 1).abs().max() < 1e-5
         assert collector.state_dict()["frames"] == 60
+
+        policy.module[0].module[1] = torch.nn.Sigmoid()
+        collector.update_policy_weights_(worker_ids=1)
+        assert_acted_by(policy, batch := collector.next(), "loc")
+        assert batch["next", "policy_version"][:, 0].tolist() == [0, 1] and collector.local_policy() is policy
+        with pytest.raises(RuntimeError, match="add_collectors"):
+            collector.add_collectors([Wide], 1, None, [{}], [{}])
 
         started = ray_processes()
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
@@ -79,9 +89,16 @@ sys.stdin.read()
             collector = make_collector([Wide, lambda: Wide(fail_at=50)], policy, frames_per_batch=4, **options)
         try:
             assert_acted_by(policy, collector.next())
+            policy.module.weight.data.zero_()
+            assert any(collector.next()["action"].eq(policy.module.bias).all() for _ in range(4))
             with pytest.raises(RuntimeError, match=r"(?s)worker 1 failed.*the simulator fell over"):
                 for _ in range(10_000):
                     assert_on(collector.next())
         finally:
             collector.shutdown()
         assert not ray.is_initialized() and cluster.poll() is None
+
+
+def test_workers_inside_a_worker_are_refused():
+    with pytest.raises(ValueError, match="num_workers_per_collector"):
+        make_collector(Wide, frames_per_batch=4, backend="ray", num_workers_per_collector=2)

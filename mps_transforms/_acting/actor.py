@@ -1,0 +1,140 @@
+"""The actor in the policy's own process: a CPU copy that follows the policy, and gives back what acting changes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _upstream
+from .._transfer.devices import CPU, device_of
+from . import object_graph as graph
+from .replica import write
+from .snapshot import DEVICE_NAMES, Link, Reader, Shared, is_dense
+
+
+class Actor:
+    """Keeps a copy of a policy on the CPU.
+
+    Whatever holds nothing of the device is shared, so a policy that is all on the CPU is its own copy. The rest is
+    updated in place, so a compiled copy isn't compiled again. Either method may be interrupted at any line.
+    """
+
+    def __init__(self) -> None:
+        self._originals: dict[int, Any] = {}
+        self._copies: dict[int, Any] = {}
+        self._lent: tuple[Any, Reader] | None = None  # The copy and what it was given, until its changes are back.
+
+    def refresh(self, policy: Any) -> Any:
+        """A copy of `policy` as it is now, after one wait."""
+        self.give_back()
+        if not graph.reaches(policy, _is_of_the_device):
+            self._originals, self._copies = {}, {}
+            return policy
+        reader = _PolicyReader(self._originals)
+        snapshot = reader.read(policy)
+        self._originals = reader.objects
+        self._copies = {key: copy for key, copy in self._copies.items() if key in reader.objects}
+        copy = write(self._copies, snapshot)
+        self._lent = copy, reader
+        return copy
+
+    def give_back(self) -> None:
+        """Write to the policy what has changed in the copy since `refresh`."""
+        if self._lent is not None:
+            copy, given = self._lent
+            reader = _CopyReader(self._copies, given)
+            snapshot = reader.read(copy)
+            write(self._originals, snapshot, given.snapshot, given.device or CPU)
+            self._lent = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # A copy of a collector has another policy, and starts afresh.
+
+
+def uses_device(policy: Any) -> bool:
+    """Whether following `policy` uses the device."""
+    return graph.reaches(policy, _are_device_tensors)
+
+
+class _LocalReader(Reader):
+    def pickled(self, value: Any) -> Any:
+        try:
+            return super().pickled(value)
+        except (
+            TypeError,
+            ValueError,
+        ):  # Python can't copy it. If acting does reach the device through it, that says so.
+            return self.share(value)
+
+
+class _PolicyReader(_LocalReader):
+    def shares(self, value: Any) -> bool:
+        if _upstream.is_compiled(value):
+            if device_of(value) not in (CPU, None):
+                raise ValueError(
+                    "A compiled or scripted module on the device can't be copied to the CPU. Pass the plain module "
+                    "with compile_policy=True, or pass act_on='device'."
+                )
+            return True
+        return not graph.reaches(value, _needs_a_copy)
+
+
+class _CopyReader(_LocalReader):
+    """What acting has made goes to the device, as if the policy had made it, unless it replaces data on the CPU."""
+
+    def __init__(self, copies: dict[int, Any], given: Reader) -> None:
+        super().__init__(copies)
+        self._given = given
+
+    def shares(self, value: Any) -> bool:
+        if self.is_known(value):
+            return False
+        identity = id(value.untyped_storage() if is_dense(value) else value)
+        return identity in self._given.shared or not graph.reaches(value, self._belongs_on_the_device)
+
+    def is_place(self, value: str | torch.device, name: Any) -> bool:
+        return self.is_known(value) or (value == CPU and id(value) not in self._given.shared)
+
+    def encode_entries(self, key: int, state: dict[Any, Any]) -> dict[Any, Any]:
+        entries = super().encode_entries(key, state)
+        before = getattr(self._given.snapshot.parts.get(key), "entries", {})
+        for (name, encoded), value in zip(entries.items(), state.values(), strict=True):
+            if before.get(name, encoded) != encoded and _is_host_data(before[name]) and not self._holds_a_copy(value):
+                entries[name] = self.share(value)
+        return entries
+
+    def _belongs_on_the_device(self, cls: type, group: list[Any]) -> bool:
+        return _are_placed(cls, group) or any(map(self.is_known, group))
+
+    def _holds_a_copy(self, value: Any) -> bool:
+        copies = {id(self.objects[key]) for key in self.objects.keys() & self._given.objects.keys()}
+        return graph.reaches(value, lambda cls, group: not copies.isdisjoint(map(id, group)))
+
+
+def _are_device_tensors(cls: type, group: list[Any]) -> bool:
+    return issubclass(cls, Tensor) and not all(tensor.is_cpu or tensor.is_meta for tensor in group)
+
+
+def _is_of_the_device(cls: type, group: list[Any]) -> bool:
+    if cls is str:
+        return not DEVICE_NAMES.isdisjoint(group)
+    return (
+        any(each.type in ("mps", "cuda") for each in group) if cls is torch.device else _are_device_tensors(cls, group)
+    )
+
+
+def _needs_a_copy(cls: type, group: list[Any]) -> bool:
+    """Every module does, since acting may leave a tensor in it."""
+    return (issubclass(cls, nn.Module) and not graph.is_opaque(cls)) or _is_of_the_device(cls, group)
+
+
+def _are_placed(cls: type, group: list[Any]) -> bool:
+    return cls is torch.device or (issubclass(cls, Tensor) and not all(tensor.is_meta for tensor in group))
+
+
+def _is_host_data(encoded: Any) -> bool:
+    if type(encoded) is tuple:
+        return any(map(_is_host_data, encoded)) and not any(type(each) is Link for each in encoded)
+    return type(encoded) is Shared and graph.reaches(encoded.value, _are_placed)

@@ -1,0 +1,143 @@
+"""Objects as containers whose entries can be read and written alike, and a quick look at all that one leads to."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import logging
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.collectors import BaseCollector
+from torchrl.data import ReplayBuffer
+from torchrl.envs import EnvBase
+
+from .. import _upstream
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype})
+MEMBERS = ()
+"""The entry that holds a sequence's or a set's members. A dict's item is `(key,)`, and an attribute its name."""
+
+_BASES = (OrderedDict, defaultdict, dict, list, deque, set, types.SimpleNamespace, object)
+_OPAQUE = (
+    *(type, Enum, types.ModuleType, types.FunctionType, types.GeneratorType, types.FrameType, logging.Logger),
+    *(Tensor, EnvBase, BaseCollector, ReplayBuffer, torch.optim.Optimizer),
+)
+_IMMUTABLE_TYPE = 1 << 8  # A flag of every type that is written in C.
+_per_type: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(maxsize=1024)
+
+
+@_per_type
+def base_of(cls: type) -> Any:
+    """The built-in type that holds the state of an instance of `cls`, or `None` if `entries` can't reach all of it."""
+    base = next(each for each in _BASES if issubclass(cls, each))
+    added = [each for each in cls.__mro__ if each not in base.__mro__]
+    in_c = any(
+        each.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(each).get("__new__"), types.BuiltinFunctionType)
+        for each in added
+        if each.__module__ != "typing"  # Generic, which holds nothing.
+    )
+    return None if in_c or cls is object or is_opaque(cls) else base
+
+
+@_per_type
+def is_opaque(cls: type) -> bool:
+    """Whether instances of `cls` are never looked into: code, and things that a policy may refer to but isn't."""
+    return issubclass(cls, _OPAQUE)
+
+
+def entries(node: Any) -> dict[Any, Any]:
+    """What `node` holds."""
+    cls = type(node)
+    found = dict(object.__getattribute__(node, "__dict__")) if cls.__dictoffset__ else {}
+    for name, slot in _slots(cls).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(node)
+    if (base := base_of(cls)) in (dict, OrderedDict, defaultdict):
+        found.update({(key,): value for key, value in base.items(node)})
+    elif base in (list, deque, set):
+        found[MEMBERS] = tuple(base.__iter__(node))
+    elif found and issubclass(cls, TensorDictBase):
+        return {name: value for name, value in found.items() if name not in _upstream.TENSORDICT_CACHES}
+    return found
+
+
+def blank(cls: type, maxlen: int | None) -> Any:
+    """An instance of `cls` with no entries."""
+    node = base_of(cls).__new__(cls)
+    if isinstance(node, deque):
+        deque.__init__(node, (), maxlen)
+    return node
+
+
+def fill(node: Any, new: dict[Any, Any]) -> None:
+    """Make `new` the entries of `node`, past any checks of its class."""
+    cls = type(node)
+    attributes = {name: value for name, value in new.items() if type(name) is not tuple}
+    for name, slot in _slots(cls).items():
+        if name in attributes:
+            slot.__set__(node, attributes.pop(name))
+        else:
+            with contextlib.suppress(AttributeError):
+                slot.__delete__(node)
+    if cls.__dictoffset__:
+        (own := object.__getattribute__(node, "__dict__")).update(attributes)
+        for name in own.keys() - attributes.keys():
+            del own[name]
+    if (base := base_of(cls)) in (dict, OrderedDict, defaultdict):
+        items = {name[0]: value for name, value in new.items() if type(name) is tuple}
+        if list(map(id, base.keys(node))) != list(map(id, items)):
+            base.clear(node)
+        for key, value in items.items():
+            base.__setitem__(node, key, value)
+    elif base in (list, deque, set):
+        base.clear(node)
+        (set.update if base is set else base.extend)(node, new[MEMBERS])
+
+
+def reaches(root: Any, wanted: Callable[[type, list[Any]], bool]) -> bool:
+    """Whether `root` leads to an object for which `wanted` holds. That is asked of many of one type at once.
+
+    The garbage collector lists the references, so any kind of object is searched, and a long history quickly.
+    """
+    level, seen = [root], set[int]()
+    while level:
+        groups = defaultdict(list)
+        for node in level:
+            groups[type(node)].append(node)
+        level = []
+        for cls, group in groups.items():
+            if wanted(cls, group):
+                return True
+            if cls in ATOMS or is_opaque(cls):
+                continue
+            if cls is np.ndarray:
+                group = [array for array in group if array.dtype.hasobject]
+            fresh = {id(node): node for node in group if id(node) not in seen}
+            seen.update(fresh)
+            if cls is np.ndarray:
+                level += [member for array in fresh.values() for member in array.flat]
+            elif cls is weakref.ref:  # Recurrent layers watch their weights through these, and hooks their modules.
+                level += [held for ref in fresh.values() if isinstance(held := ref(), Tensor | nn.Module | dict)]
+            else:
+                level += gc.get_referents(*fresh.values())
+    return False
+
+
+@_per_type
+def _slots(cls: type) -> dict[str, Any]:
+    members = {name: member for each in reversed(cls.__mro__) for name, member in vars(each).items()}
+    return {
+        name: member
+        for name, member in members.items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+    }

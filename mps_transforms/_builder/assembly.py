@@ -1,0 +1,62 @@
+"""Making a list of transforms the stack of an env: in order, in place, checked and calibrated, or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torchrl import envs
+from torchrl.envs import Transform
+
+from .. import _upstream
+from .._transfer.simulator_side import home_of
+from .._transfer.trees import spec_keys, unknown_key
+from .._transforms.casts import DeviceCast
+from .._transforms.norm import ObservationNorm, calibrate, normalisers
+from .._transforms.stack import env_of, flatten, specs_before
+from .adoption import duplicate, place, release
+from .ordering import arrange
+
+if TYPE_CHECKING:
+    from .pipeline import Pipeline
+
+statistics_follow = contextvars.ContextVar("statistics_follow", default=False)
+"""Set while a worker runs the user's env function. No argument could tell the `mps_ready` in there not to calibrate."""
+
+
+def assemble(stack: Pipeline, transforms: Sequence[Transform], cast: DeviceCast, calibrated: bool = True) -> None:
+    """Fill `stack` with `transforms` and `cast`. On an error its env and all others are as they were."""
+    env = stack.container
+    device = home_of(env.base_env)
+    arranged: dict[Transform, None] = {}
+    for transform in arrange(transforms, cast, device):
+        arranged[duplicate(transform) if transform in arranged else transform] = None
+    previous = flatten(stack)
+    with contextlib.ExitStack() as undo:
+        release([transform for transform in arranged if env_of(transform) is not env], undo)
+        for transform in arranged:
+            if env_of(transform) is not env:
+                transform.eval()
+            place(transform, device)
+            device = cast.device if transform is cast else device
+        undo.callback(stack.hold, previous, previous)
+        stack.hold(list(arranged), list(arranged))
+        _check_keys(env)
+        for transform in arranged:
+            if isinstance(transform, envs.VecNormV2):
+                _upstream.match_running_stats(transform)
+        if calibrated and not statistics_follow.get():
+            pending = [t for t in arranged if isinstance(t, envs.ObservationNorm) and not t.initialized]
+            stack.calibrated_here |= bool(pending)
+            calibrate(normalisers(pending), stack.stats_frames)
+        undo.pop_all()
+
+
+def _check_keys(env: envs.TransformedEnv) -> None:
+    _ = env.specs
+    for transform, spec in specs_before(env):
+        for key in transform.in_keys if isinstance(transform, ObservationNorm) else ():
+            if all(part is None or part.get(key, None) is None for part in spec.values()):
+                raise unknown_key("ObservationNorm", key, spec_keys(*spec.values()))

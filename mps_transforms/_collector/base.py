@@ -1,0 +1,165 @@
+"""What a collector of ours does wherever it collects: iterating, starting, saving, and taking weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import BaseCollector
+
+from .. import _upstream
+from .._acting.acting_env import ActingEnv
+from .._builder.state import portable
+from .weights import announce_update, load_weights, requested_updates
+
+END = object()
+
+
+class CurrentCollector(BaseCollector):
+    """Acts with the policy as it is at the start of each batch. `collector.policy` is the user's own object.
+
+    A subclass lists a policy and an env for each worker, or one of each if it has no workers.
+    """
+
+    policy: Any
+    _batches: Iterator[TensorDictBase | None] | None = None
+
+    def _policies(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _envs(self) -> list[ActingEnv]:
+        raise NotImplementedError
+
+    def _counters(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _load_counters(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _count_update(self, workers: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def _publish(self) -> None:
+        """Tell the workers, if there are any, of the policy and the env as they are now."""
+
+    def _background_uses_device(self) -> bool:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[TensorDictBase | None]:
+        while (batch := self._advance()) is not END:
+            yield batch
+
+    def next(self) -> TensorDictBase | None:
+        """The next batch, on its device, or `None` after the last."""
+        return None if (batch := self._advance()) is END else batch
+
+    def _advance(self) -> Any:
+        """Every loop goes on with one iterator. An exception ends that, and the next batch starts another."""
+        batches, self._batches = self._batches or _upstream.batches(self), None
+        if (batch := next(batches, END)) is not END:
+            self._batches = batches
+        return batch
+
+    def start(self) -> None:
+        """Fill the replay buffer in the background."""
+        if self._background_uses_device():
+            raise RuntimeError(
+                "collector.start() would read the policy on the device from a second thread, and MPS supports one. "
+                "Iterate over the collector instead, or pass num_collectors=1 to collect in a worker process."
+            )
+        self._publish()
+        super().start()
+
+    def get_model(self, model_id: str) -> Any:
+        """The policy, or what a path such as `"policy.module"` leads to in this process."""
+        return BaseCollector.get_distant_attr(self, model_id)
+
+    def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **named: Any) -> None:
+        """Put any given weights into the policy. Without any, it is needed only after `start()`."""
+        if self.weight_updater is not None:
+            raise ValueError("make_collector keeps the weights current itself. Set weight_updater back to None.")
+        workers = self._chosen(worker_ids)
+        updates = requested_updates(policy_or_weights, **named)
+        for model_id, weights in updates.items():
+            for model, given in self._recipients(model_id, weights, workers):
+                load_weights(model, given)
+        if "policy" in updates:
+            self._count_update(workers)
+        self._publish()
+
+    def receive_weights(self, policy_or_weights: Any = None, **named: Any) -> None:
+        """Put the given weights into the policy or, with none, those that `weight_recv_schemes` bring."""
+        if (weights := requested_updates(policy_or_weights, **named)["policy"]) is None:
+            super().receive_weights()
+        else:
+            load_weights(self.policy, weights)
+        self._publish()
+
+    def _chosen(self, worker_ids: Any) -> list[int]:
+        everyone = list(range(len(self._policies())))
+        ids = list(worker_ids) if isinstance(worker_ids, list | tuple | set | range) else [worker_ids]
+        if worker_ids is None or any(isinstance(each, torch.device) for each in ids):
+            return everyone
+        if not set(ids) <= set(everyone):
+            raise ValueError(f"worker_ids={worker_ids!r} names a worker that doesn't exist. Use some of {everyone}.")
+        return ids
+
+    def _recipients(self, model_id: str, weights: Any, workers: list[int]) -> list[tuple[Any, Any]]:
+        """Each model that an update is for, with its weights."""
+        if model_id != "policy":
+            try:
+                return [(self.get_model(model_id), weights)]
+            except (AttributeError, LookupError) as error:
+                raise KeyError(
+                    f"model_id={model_id!r} names nothing here. Use 'policy', or a path such as 'policy.module'."
+                ) from error
+        by_worker = isinstance(weights, dict) and weights and all(isinstance(key, int) for key in weights)
+        given = {i: weights[i] for i in self._chosen(list(weights))} if by_worker else dict.fromkeys(workers, weights)
+        recipients: dict[int, tuple[Any, Any]] = {}
+        for index, policy in enumerate(self._policies()):
+            wanted = None if given.get(index) is policy else given.get(index)
+            if recipients.setdefault(id(policy), (policy, wanted))[1] is not wanted:
+                raise ValueError(
+                    "These workers follow one policy, so worker_ids can't give some of them other weights. Leave "
+                    "worker_ids out, or give each worker a policy of its own: policy_factory=[make, make, ...]."
+                )
+        return list(recipients.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The current weights, statistics and counters, on the CPU. Every collector of ours loads every other's."""
+        state = self._counters()
+        for worker, name, holder in self._holders():
+            (state.setdefault(f"worker{worker}", {}) if worker else state)[name] = holder.state_dict()
+        return portable(state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
+        """Load weights into the policy, statistics into the env, and the counters."""
+        state = portable(dict(state_dict))
+        parts = []
+        for worker, name, holder in self._holders():
+            part = state.get(f"worker{worker}", {}).get(name, state.get(name))
+            if part is not None:
+                parts.append((holder, part))
+            elif kwargs.get("strict", True):
+                raise KeyError(f"The state has no {name!r}. Load a collector's state_dict(), or pass strict=False.")
+        for holder, part in parts:
+            holder.load_state_dict(part, **kwargs)
+            announce_update(holder)
+        self._load_counters(state)
+        self._publish()
+
+    def _holders(self) -> Iterator[tuple[int, str, Any]]:
+        """Each env and each policy that has a state, with the first worker that uses it."""
+        for name, holders in (("env_state_dict", self._envs()), ("policy_state_dict", self._policies())):
+            for worker, holder in enumerate(holders):
+                if isinstance(holder, nn.Module) and not any(holder is other for other in holders[:worker]):
+                    yield worker, name, holder
+
+    def __del__(self) -> None:
+        try:
+            self.shutdown(close_env=False)  # The env outlives a collector that is merely replaced.
+        except Exception:  # At exit, `contextlib` may be gone already.
+            return

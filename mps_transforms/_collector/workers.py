@@ -1,0 +1,187 @@
+"""The parent's side of workers, on processes or on Ray: what they are sent, and their life after an interruption."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from tensordict import TensorDictBase
+
+from .._acting.acting_env import ActingEnv
+from .._acting.shipping import Sender
+from .base import CurrentCollector
+from .in_worker import EnvRecipe, Feed, Update
+from .policy import output_keys
+from .worker_envs import FollowedEnv, pickled_env
+
+
+class Seat(NamedTuple):
+    """What one worker follows, and the user's function that makes its env, if there is one."""
+
+    policy: Any
+    env: ActingEnv
+    function: Callable[[], Any] | None
+
+
+class WorkersCollector(CurrentCollector):
+    """An exception during a batch ends the workers and leaves the env open. The next batch starts new workers."""
+
+    def __init__(self, seats: Sequence[Seat], **kwargs: Any) -> None:
+        self._seats, self._options = list(seats), kwargs
+        self.policy = seats[0].policy
+        self._followed = {env: FollowedEnv(env) for env in dict.fromkeys(self._envs())}
+        # Workers with the same policy and env share an update, which goes by the first of them.
+        pairs = [(id(seat.policy), seat.env) for seat in seats]
+        self._leaders = [pairs.index(pair) for pair in pairs]
+        self._senders = {leader: Sender() for leader in self._leaders}
+        self._tracks_versions = bool(kwargs.get("track_policy_version"))
+        self._versions = [0] * len(seats)
+        self._running = self._launching = self._shut = False
+        self._launch()
+
+    def _start_workers(self, recipes: list[EnvRecipe], feeds: list[Feed], options: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _end_workers(self, timeout: float | None, raise_on_error: bool) -> None:
+        raise NotImplementedError
+
+    def _file_for(self, leader: int) -> Path | None:
+        return None
+
+    def _send(self, updates: dict[int, Update]) -> None:
+        raise NotImplementedError
+
+    def _explained(self, error: Exception) -> str | None:
+        """Which worker `error` comes from, and why."""
+        raise NotImplementedError
+
+    def _launch(self) -> None:
+        """Start workers, each with a seed of its own that `torch.manual_seed` decides."""
+        policy, updates = self.policy, self._updates()
+        self._outputs = list(map(output_keys, self._policies()))
+        sources = [(seat.env, seat.function) for seat in self._seats]
+        pickled = {(env, function): pickled_env(env.owner, function) for env, function in dict.fromkeys(sources)}
+        seeds = torch.randint(2**31, [len(sources)]).tolist()
+        feeds = [Feed(updates[i], seed, self._file_for(i)) for i, seed in zip(self._leaders, seeds, strict=True)]
+        try:
+            self._launching = True
+            self._start_workers([EnvRecipe(pickled[source]) for source in sources], feeds, dict(self._options))
+            self._running = True
+        finally:
+            self._launching, self.policy = False, policy  # TorchRL has put its own there.
+            if not self._running:
+                self._end_workers(timeout=1, raise_on_error=False)
+
+    def _halt(self) -> None:
+        self._running = False
+        self._end_workers(timeout=3, raise_on_error=False)
+
+    def _revive(self) -> None:
+        if self._shut:
+            raise RuntimeError("This collector has been shut down. Make a new one with make_collector.")
+        if not self._running or self._outputs_changed():
+            self._halt()
+            self._relaunch()
+
+    def _relaunch(self) -> None:
+        counters = self._counters()
+        self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
+        try:
+            self._launch()
+        finally:
+            self._load_counters(counters)
+
+    def _outputs_changed(self) -> bool:
+        """Workers share the memory of their batches with the parent, so other keys need other workers."""
+        return self._outputs != list(map(output_keys, self._policies()))
+
+    def _updates(self) -> dict[int, Update]:
+        policies, changes = self._policies(), {env: each.changes() for env, each in self._followed.items()}
+        return {
+            leader: Update(sender.pack(policies[leader]), *changes[self._seats[leader].env], list(self._versions))
+            for leader, sender in self._senders.items()
+        }
+
+    def _publish(self) -> None:
+        if self._running:
+            self._send(self._updates())
+
+    def iterator(self) -> Iterator[TensorDictBase | None]:
+        while self._counters()["frames"] < self.total_frames:
+            self._revive()
+            self._publish()
+            yield from self._batches_of_these_workers()
+            if not self._outputs_changed():
+                return
+
+    def _batches_of_these_workers(self) -> Iterator[TensorDictBase | None]:
+        try:
+            for batch in super().iterator():
+                yield batch
+                if self._outputs_changed():
+                    return
+                self._publish()
+        except (Exception, KeyboardInterrupt) as error:
+            try:
+                failure = self._explained(error) if isinstance(error, Exception) else None
+            finally:
+                self._halt()
+            if failure is None:
+                raise
+            raise RuntimeError(failure) from error
+
+    def start(self) -> None:
+        self._revive()
+        super().start()
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        self._revive()
+        return super().set_seed(seed, static_seed)
+
+    def _shut_down(self, timeout: float | None, close_env: bool, raise_on_error: bool) -> None:
+        self._running, self._batches = False, None
+        try:
+            self._end_workers(timeout, raise_on_error)
+        finally:
+            self._shut = True
+            for env in self._followed:
+                env.release(close_env)
+
+    @property
+    def policy_version(self) -> int | None:
+        """The version that all workers have, if it is tracked and they agree."""
+        return self._versions[0] if self._tracks_versions and len(set(self._versions)) == 1 else None
+
+    def get_policy_version(self) -> int | None:
+        return self.policy_version
+
+    def worker_policy_versions(self) -> dict[int, int | None]:
+        """By worker, the version with which it starts its next batch."""
+        return {index: version if self._tracks_versions else None for index, version in enumerate(self._versions)}
+
+    def increment_version(self) -> None:
+        self._count_update(range(len(self._seats)))
+
+    def _count_update(self, workers: Sequence[int]) -> None:
+        self._versions = [version + (index in workers) for index, version in enumerate(self._versions)]
+
+    def _counters(self) -> dict[str, Any]:
+        return {"policy_version": self.policy_version} if self._tracks_versions else {}
+
+    def _load_counters(self, state: dict[str, Any]) -> None:
+        if isinstance(version := state.get("policy_version"), int):
+            self._versions = [version] * len(self._seats)
+
+    def _policies(self) -> list[Any]:
+        return [self.policy if seat.policy is self._seats[0].policy else seat.policy for seat in self._seats]
+
+    def _envs(self) -> list[ActingEnv]:
+        return [seat.env for seat in self._seats]
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "A collector with workers can't be copied or pickled. Make another with make_collector, and give it "
+            "this one's state_dict()."
+        )

@@ -1,0 +1,175 @@
+"""`Crossing`: the one point where data passes between a simulator and the device, and the owner of its state."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .. import _upstream
+from .devices import CPU
+from .simulator_side import SimulatorSide
+from .tensors import NARROW, check_size, may_be_infinite, move, narrow
+from .trees import KeySet, Path, flat_entries, key_of, tensor_leaves, with_leaves
+
+_NO_KEY, _EVERY_KEY = KeySet(()), KeySet(None)
+
+
+class Crossing:
+    """Narrows all data, moves `keys` (by default all) to `device`, and brings a simulator's input back.
+
+    It remembers the source of each leaf that it moves, so that the way back needn't download it. A write through
+    `.data` leaves no trace, so a source stands in only for a leaf that the simulator's side doesn't read, or while
+    the data is `undisturbed`.
+
+    Attributes:
+        data_device: What the data reports. A tensordict with a device would pull every leaf onto it.
+        simulator: The env below, or `None` in a replay buffer and on its own.
+        undisturbed: Set by an env between a step and its reset, when the user has no hand on the data.
+        merges_resets: Set by an env while it resets, if it can merge members whose leaves are on two devices.
+    """
+
+    def __init__(self, device: torch.device, keys: Sequence[NestedKey] | None = None) -> None:
+        self.device = device
+        self.data_device = device if keys is None else None
+        self.undisturbed = self.merges_resets = False
+        self._keys = KeySet(keys)
+        self._warned: set[NestedKey] = set()
+        self.attach(None)
+
+    def attach(self, simulator: SimulatorSide | None) -> None:
+        """Serve `simulator` from now on."""
+        self.simulator = simulator
+        self.spans = simulator is None or simulator.home != self.device  # Whether there are two sides at all.
+        self._sources = WeakTensorKeyDictionary()  # For each leaf that crossed: both versions, and its source.
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return type(self), (self.device, self._keys.keys)  # All the rest belongs to one env.
+
+    def moves(self, key: Path | NestedKey) -> bool:
+        """Whether the leaf at `key` belongs on the device."""
+        return key in self._keys
+
+    def send(self, data: TensorDictBase, copy: bool = False) -> TensorDictBase:
+        """`data` narrowed and moved. With `copy`, the leaves that needed neither get memory of their own too."""
+        leaves = tensor_leaves(data)
+        sent = self._send(leaves)
+        if copy:
+            sent = {path: leaf.clone() if leaf is leaves[path] else leaf for path, leaf in sent.items()}
+        return with_leaves(data, sent, self.data_device)
+
+    def from_simulator(self, data: TensorDictBase) -> TensorDictBase:
+        """A step's output on the device, in memory of its own: a simulator may write its next one over it."""
+        if not self.spans and data.device == self.data_device and (entries := flat_entries(data)) is not None:
+            for name, leaf in entries.items():
+                entries[name] = self._narrow(name, leaf) if leaf.dtype in NARROW else leaf.clone()
+            return _upstream.unchecked_tensordict(data, entries, self.data_device)
+        leaves = {path: leaf if leaf.dtype in NARROW else leaf.clone() for path, leaf in tensor_leaves(data).items()}
+        return with_leaves(data, self._send(leaves, remember=True), self.data_device)
+
+    def to_device(self, data: TensorDictBase, also: Container[NestedKey] = ()) -> TensorDictBase:
+        """`data` narrowed, with the leaves that move, and those in `also`, on the device."""
+        return with_leaves(data, self._send(tensor_leaves(data), also, remember=True), self.data_device)
+
+    def to_host(self, data: TensorDictBase, untouched: bool) -> TensorDictBase:
+        """`data` on the CPU, in the dtypes that it has. If it is `untouched` since it crossed, that takes no wait."""
+        return with_leaves(data, self._fetch(tensor_leaves(data), CPU, _NO_KEY if untouched else _EVERY_KEY), None)
+
+    def to_simulator(self, data: TensorDictBase, untouched: bool = False, outputs: bool = False) -> TensorDictBase:
+        """`data`, which this may change, where the simulator is and in its dtypes: for its `outputs` too, if asked.
+
+        The simulator gets actions and state that it may overwrite.
+        """
+        side = self.simulator
+        if side is None:  # In a replay buffer, what is written is left alone.
+            return data
+        if not (self.spans or side.widens or outputs) and data.device in (side.device, side.home, None):
+            if type(data) is TensorDict and side.flat_inputs is not None:
+                for name in side.flat_inputs:
+                    if type(leaf := data.get(name, None)) is Tensor:
+                        _upstream.replace_leaf(data, name, leaf.clone())
+                return data
+            leaves = tensor_leaves(data)
+            return with_leaves(data, {path: side.own(path, leaf) for path, leaf in leaves.items()}, data.device)
+        reread = _NO_KEY if untouched else _EVERY_KEY if outputs else side.reads
+        fetched = self._fetch(tensor_leaves(data), side.home, reread, forget_on=side.action_keys)
+        restored = {path: side.restore(path, side.own(path, leaf), outputs) for path, leaf in fetched.items()}
+        return with_leaves(data, restored, side.device)
+
+    def start_counters(self, data: TensorDictBase) -> None:
+        """Add to a reset's input the step counts that it lacks.
+
+        `StepCounter` would make them from the outer env's spec, on the device, and read the download without waiting.
+        """
+        if self.spans and self.simulator is not None:
+            for key, spec in self.simulator.counters.items():
+                if data.get(key, None) is None:
+                    data.set(key, spec.zero(data.shape[: data.ndim - self.simulator.batch_dims]))
+
+    @torch.compiler.disable
+    def _send(
+        self, given: dict[Path, Tensor], also: Container[NestedKey] = (), remember: bool = False
+    ) -> dict[Path, Tensor]:
+        leaves, crossing = dict(given), []
+        for path, leaf in given.items():
+            if leaf.device != self.device and (path in self._keys or (also and key_of(path) in also)):
+                check_size(key_of(path), leaf, self.device)
+                crossing.append(path)
+            if leaf.dtype in NARROW:
+                leaves[path] = self._narrow(key_of(path), leaf)
+        if crossing:
+            sources = [leaves[path] for path in crossing]
+            for path, source, leaf in zip(crossing, sources, move(sources, self.device), strict=True):
+                leaves[path] = leaf
+                if remember:
+                    self._remember(leaf, source)
+        return leaves
+
+    @torch.compiler.disable
+    def _fetch(
+        self, leaves: dict[Path, Tensor], home: torch.device, reread: KeySet, forget_on: Container[NestedKey] = ()
+    ) -> dict[Path, Tensor]:
+        """`leaves` at `home`. A key of `forget_on` among them starts a new step, which ends the earlier ones' use."""
+        known = self._sources
+        if forget_on and any(key_of(path) in forget_on for path in leaves):
+            self._sources = WeakTensorKeyDictionary()
+        fetched, missing = dict(leaves), []
+        for path, leaf in leaves.items():
+            if leaf.device == home:
+                continue
+            versions, source = known.get(leaf, (None, None))
+            usable = source is not None and source.device == home and versions == _versions(leaf, source)
+            if usable and not leaf.requires_grad and path not in reread:
+                fetched[path] = source
+            else:
+                missing.append(path)
+        fetched.update(zip(missing, move([leaves[path] for path in missing], home), strict=True))
+        for path, leaf in leaves.items():
+            if fetched[path] is not leaf:
+                self._remember(leaf, fetched[path])
+        return fetched
+
+    def _remember(self, leaf: Tensor, source: Tensor) -> None:
+        if None not in (versions := _versions(leaf, source)) and not leaf.requires_grad:
+            self._sources[leaf] = (versions, source)
+
+    def _narrow(self, key: NestedKey, leaf: Tensor) -> Tensor:
+        narrowed = narrow(leaf)
+        if may_be_infinite(narrowed) and key not in self._warned and (narrowed.isinf() > leaf.isinf()).any():
+            self._warned.add(key)
+            warnings.warn(
+                f"{key!r} holds finite {leaf.dtype} values that are infinite in {narrowed.dtype}. "
+                "Scale it before the cast, for example with mps_ready(env, normalize=True).",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return narrowed
+
+
+def _versions(leaf: Tensor, source: Tensor) -> tuple[int | None, int | None]:
+    return _upstream.version(leaf), _upstream.version(source)

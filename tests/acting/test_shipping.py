@@ -1,0 +1,92 @@
+"""What only a worker's copy does. test_actor.py holds it to all that one process follows."""
+
+import collections
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from device import DEVICE
+from policies import Holding, one
+from torch import nn
+
+from mps_transforms._acting.shipping import Receiver, Sender
+
+
+@pytest.fixture
+def ship():
+    sender, receiver = Sender(), Receiver()
+    return lambda policy: receiver.unpack(sender.pack(policy))
+
+
+class Noise:
+    def __init__(self):
+        self.generators = np.random.default_rng(0), random.Random(0), torch.Generator().manual_seed(0)
+        self.scale, self.calls, self.walk = 1.0, 0, one(0.0)
+
+    def draw(self):
+        self.calls += 1
+        self.walk += 1
+        numpy, python, pytorch = self.generators
+        return numpy.random(), python.random(), torch.rand((), generator=pytorch).item(), self.calls, self.walk.item()
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda noise: noise.draw, lambda noise: lambda: noise.draw()], ids=["method", "closure"]
+)
+def test_a_workers_own_state_goes_on_while_the_parent_edits_beside_it(ship, hold):
+    noise, expected = Noise(), Noise()
+    policy = Holding(hold(noise), None)
+    for scale in (1.0, 2.0, 3.0):
+        noise.scale = policy.gain = scale
+        assert ship(policy).held() == expected.draw()
+
+
+def test_an_edit_in_the_parent_replaces_the_workers_own_value(ship):
+    policy = Holding(noise := Noise(), None)
+    ship(policy).held.draw()
+    noise.calls, noise.generators = 10, Noise().generators
+    assert ship(policy).held.draw() == (*Noise().draw()[:3], 11, 2)
+
+
+def test_parameters_and_buffers_are_always_the_parents(ship):
+    policy = nn.BatchNorm1d(1, device=DEVICE)
+    copy = ship(policy)
+    copy(torch.tensor([[1.0], [3.0]]))
+    copy.running_var = copy.running_var + 1
+    assert (ship(policy).running_mean.item(), copy.running_var.item()) == (0, 1)
+
+
+def test_a_network_in_a_closure_is_followed(ship):
+    net = nn.Linear(1, 1, device=DEVICE)
+
+    def policy(x):
+        return net(x)
+
+    for value in (1.0, 2.0):
+        net.bias.data.fill_(value)
+        assert ship(policy)(torch.zeros(1)).item() == value
+
+
+def test_an_edit_inside_bulk_data_is_followed(ship):
+    policy = Holding(collections.deque((torch.zeros(1), np.zeros(1)) for _ in range(2000)), None)
+    held = ship(policy).held
+    assert ship(policy).held is held
+    policy.held[7][0].add_(1)
+    assert ship(policy).held[7][0].item() == 1
+
+
+def test_what_cannot_be_pickled_is_named(ship):
+    with pytest.raises(ValueError, match=r"policy can't be sent to a worker: .*lock"):
+        ship(Holding(threading.Lock(), None))
+
+
+def test_a_device_tensor_that_a_class_refers_to_comes_down():
+    class Shifted(nn.Module):
+        shift, device = one(), DEVICE
+
+    packed = Sender().pack(Shifted())
+    assert b"mps" not in packed.replace(b"mps_transforms", b"")
+    copy = Receiver().unpack(packed)
+    assert copy.shift.equal(torch.ones(1)) and copy.device.type == "cpu"
