@@ -20,9 +20,9 @@ STARTED = []
 
 
 def note_process(event, arguments):
-    """A forked child, or a new Python. A library's look-ups, such as `ldconfig`, take no time."""
+    """A forked child, or a program of this environment. A library's look-ups, such as `ldconfig`, take no time."""
     spawns = event == "open" and sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_spawn_posix"
-    if spawns or event == "os.fork" or (event == "subprocess.Popen" and "python" in str(arguments[0])):
+    if spawns or event == "os.fork" or (event == "subprocess.Popen" and sys.prefix in str(arguments[1])):
         STARTED.append(event)
 
 
@@ -74,7 +74,8 @@ def no_unmarked_process(request):
     """Keep `make quick` true to its word."""
     STARTED.clear()
     yield
-    assert not STARTED or request.node.get_closest_marker("processes"), f"Mark it `processes`: it ran {STARTED[0]}"
+    if STARTED and request.config.option.markexpr == "not processes":
+        pytest.fail("This test starts a process. Mark it `processes`.")
 
 
 @pytest.fixture

@@ -155,6 +155,7 @@ HOLDERS = {
     ),
     "device object": (lambda x: (x, DEVICE), lambda held: held[0] + torch.ones(1, device=held[1])),
     "weak reference": (lambda x: (weakref.ref(x), x), lambda held: held[0]()),
+    "handle of a lost hook": (lambda x: (x, nn.Identity().register_forward_hook(print)), lambda held: held[0]),
     "object array": (in_array, lambda held: held[0]),
     "exception": (ValueError, lambda held: held.args[0]),
     "tensor attribute": (with_note, lambda held: held.note),
@@ -207,7 +208,8 @@ class Editable(nn.Module):
         return self.body(observation) * self.gain + offset + plain
 
 
-def reverse_layers(policy, value):
+def replace_layers(policy, value):
+    policy.handles = []  # PyTorch can't copy the handle of a hook whose module is gone.
     ends = nn.Hardtanh(-abs(value) - 0.1, 0.1), nn.Softplus()
     policy.body = nn.Sequential(collections.OrderedDict(a=nn.Linear(3, 1, device=DEVICE), b=ends[0], c=ends[1]))
 
@@ -251,7 +253,7 @@ EDITS = {
         delattr(policy, "extra") if hasattr(policy, "extra") else setattr(policy, "extra", one(value))
     ),
     "mode": lambda policy, value: policy.train(not policy.training),
-    "layers": reverse_layers,
+    "layers": replace_layers,
     "order": move_a_layer_last,
     "hook": hook,
 }

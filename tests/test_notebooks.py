@@ -37,6 +37,7 @@ def assert_plots_and_names_its_device(notebook):
 
 @pytest.mark.only_on("mps")
 @each_notebook
+@pytest.mark.processes
 def test_every_cell_runs_twice_in_a_row(path, tmp_path, monkeypatch):
     monkeypatch.setenv("MPS_TRANSFORMS_SHORT", "1")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

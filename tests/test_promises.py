@@ -64,6 +64,7 @@ def test_the_flags(command, capsys):
     assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.split())
 
 
+@pytest.mark.processes
 def test_importing_loads_no_library_of_the_command_and_changes_no_setting():
     program = """
 import multiprocessing, sys, torch, torchrl.collectors, torchrl.envs

@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from device import SOFTWARE
 
 HOME = Path(__file__).with_name("softmps")
 
 if SOFTWARE:
 
+    @pytest.mark.processes
     def test_the_software_device_keeps_its_rules():
         # In its own process: the cases race, fork and use threads on purpose, and a fault may corrupt the heap.
         result = subprocess.run([HOME / "run", sys.executable, HOME / "selftest.py"], capture_output=True, text=True)

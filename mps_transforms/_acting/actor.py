@@ -11,7 +11,7 @@ from .. import _upstream
 from .._transfer.devices import CPU, device_of
 from . import object_graph as graph
 from .replica import write
-from .snapshot import DEVICE_NAMES, Link, Reader, Shared, is_dense
+from .snapshot import DEVICE_NAMES, Link, Reader, Shared, Snapshot, is_dense
 
 
 class Actor:
@@ -44,7 +44,7 @@ class Actor:
         """Write to the policy what has changed in the copy since `refresh`."""
         if self._lent is not None:
             copy, given = self._lent
-            reader = _CopyReader(self._copies, given)
+            reader = _CopyReader(self._copies, given.snapshot)
             snapshot = reader.read(copy)
             write(self._originals, snapshot, given.snapshot, given.device or CPU)
             self._lent = None
@@ -71,7 +71,7 @@ class _LocalReader(Reader):
 
 class _PolicyReader(_LocalReader):
     def shares(self, value: Any) -> bool:
-        if _upstream.is_compiled(value):
+        if isinstance(value, nn.Module) and _upstream.is_compiled(value):
             if device_of(value) not in (CPU, None):
                 raise ValueError(
                     "A compiled or scripted module on the device can't be copied to the CPU. Pass the plain module "
@@ -84,24 +84,28 @@ class _PolicyReader(_LocalReader):
 class _CopyReader(_LocalReader):
     """What acting has made goes to the device, as if the policy had made it, unless it replaces data on the CPU."""
 
-    def __init__(self, copies: dict[int, Any], given: Reader) -> None:
+    def __init__(self, copies: dict[int, Any], given: Snapshot) -> None:
         super().__init__(copies)
-        self._given = given
+        self._given, self._copies = given, set(map(id, copies.values()))
 
     def shares(self, value: Any) -> bool:
-        if self.is_known(value):
-            return False
-        identity = id(value.untyped_storage() if is_dense(value) else value)
-        return identity in self._given.shared or not graph.reaches(value, self._belongs_on_the_device)
+        if id(value) in self._given.shared or self.is_known(value):
+            return not self.is_known(value)
+        views_shared_memory = is_dense(value) and id(value.untyped_storage()) in self._given.shared
+        return views_shared_memory or not graph.reaches(value, self._belongs_on_the_device)
 
     def is_place(self, value: str | torch.device, name: Any) -> bool:
         return self.is_known(value) or (value == CPU and id(value) not in self._given.shared)
 
     def encode_entries(self, key: int, state: dict[Any, Any]) -> dict[Any, Any]:
         entries = super().encode_entries(key, state)
-        before = getattr(self._given.snapshot.parts.get(key), "entries", {})
-        for (name, encoded), value in zip(entries.items(), state.values(), strict=True):
-            if before.get(name, encoded) != encoded and _is_host_data(before[name]) and not self._holds_a_copy(value):
+        before = getattr(self._given.parts.get(key), "entries", {})
+        for (name, encoded), value in zip(entries.items(), state.values(), strict=True) if entries != before else ():
+            if (
+                before.get(name, encoded) != encoded
+                and self._is_host_data(before[name])
+                and not self._holds_a_copy(value)
+            ):
                 entries[name] = self.share(value)
         return entries
 
@@ -109,8 +113,12 @@ class _CopyReader(_LocalReader):
         return _are_placed(cls, group) or any(map(self.is_known, group))
 
     def _holds_a_copy(self, value: Any) -> bool:
-        copies = {id(self.objects[key]) for key in self.objects.keys() & self._given.objects.keys()}
-        return graph.reaches(value, lambda cls, group: not copies.isdisjoint(map(id, group)))
+        return graph.reaches(value, lambda cls, group: not self._copies.isdisjoint(map(id, group)))
+
+    def _is_host_data(self, encoded: Any) -> bool:
+        if type(encoded) is tuple:
+            return any(map(self._is_host_data, encoded)) and not any(type(each) is Link for each in encoded)
+        return type(encoded) is Shared and graph.reaches(self._given.shared[encoded], _are_placed)
 
 
 def _are_device_tensors(cls: type, group: list[Any]) -> bool:
@@ -132,9 +140,3 @@ def _needs_a_copy(cls: type, group: list[Any]) -> bool:
 
 def _are_placed(cls: type, group: list[Any]) -> bool:
     return cls is torch.device or (issubclass(cls, Tensor) and not all(tensor.is_meta for tensor in group))
-
-
-def _is_host_data(encoded: Any) -> bool:
-    if type(encoded) is tuple:
-        return any(map(_is_host_data, encoded)) and not any(type(each) is Link for each in encoded)
-    return type(encoded) is Shared and graph.reaches(encoded.value, _are_placed)

@@ -9,7 +9,7 @@ import logging
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -27,7 +27,9 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size
 MEMBERS = ()
 """The entry that holds a sequence's or a set's members. A dict's item is `(key,)`, and an attribute its name."""
 
-_BASES = (OrderedDict, defaultdict, dict, list, deque, set, types.SimpleNamespace, object)
+_MAPPINGS, _SEQUENCES = (OrderedDict, defaultdict, dict), (list, deque, set)
+_COLLECTIONS = frozenset({*_MAPPINGS, *_SEQUENCES})
+_BASES = (*_MAPPINGS, *_SEQUENCES, types.SimpleNamespace, object)
 _OPAQUE = (
     *(type, Enum, types.ModuleType, types.FunctionType, types.GeneratorType, types.FrameType, logging.Logger),
     *(Tensor, EnvBase, BaseCollector, ReplayBuffer, torch.optim.Optimizer),
@@ -62,9 +64,9 @@ def entries(node: Any) -> dict[Any, Any]:
     for name, slot in _slots(cls).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(node)
-    if (base := base_of(cls)) in (dict, OrderedDict, defaultdict):
+    if (base := base_of(cls)) in _MAPPINGS:
         found.update({(key,): value for key, value in base.items(node)})
-    elif base in (list, deque, set):
+    elif base in _SEQUENCES:
         found[MEMBERS] = tuple(base.__iter__(node))
     elif found and issubclass(cls, TensorDictBase):
         return {name: value for name, value in found.items() if name not in _upstream.TENSORDICT_CACHES}
@@ -93,19 +95,26 @@ def fill(node: Any, new: dict[Any, Any]) -> None:
         (own := object.__getattribute__(node, "__dict__")).update(attributes)
         for name in own.keys() - attributes.keys():
             del own[name]
-    if (base := base_of(cls)) in (dict, OrderedDict, defaultdict):
+    if (base := base_of(cls)) in _MAPPINGS:
         items = {name[0]: value for name, value in new.items() if type(name) is tuple}
         if list(map(id, base.keys(node))) != list(map(id, items)):
             base.clear(node)
         for key, value in items.items():
             base.__setitem__(node, key, value)
-    elif base in (list, deque, set):
+    elif base in _SEQUENCES:
         base.clear(node)
         (set.update if base is set else base.extend)(node, new[MEMBERS])
 
 
 def reaches(root: Any, wanted: Callable[[type, list[Any]], bool]) -> bool:
-    """Whether `root` leads to an object for which `wanted` holds. That is asked of many of one type at once.
+    """Whether `root` leads to an object for which `wanted` holds. That is asked of many of one type at once."""
+    if (found := wanted(type(root), [root])) or (type(root) in _COLLECTIONS and not root):
+        return found  # Most of what a module holds is a tensor, a module or an empty table of hooks.
+    return any(wanted(cls, group) for _, groups in levels(root) for cls, group in groups.items())
+
+
+def levels(root: Any) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
+    """What `root` leads to, nearest first: each level in its order, and by type.
 
     The garbage collector lists the references, so any kind of object is searched, and a long history quickly.
     """
@@ -114,10 +123,9 @@ def reaches(root: Any, wanted: Callable[[type, list[Any]], bool]) -> bool:
         groups = defaultdict(list)
         for node in level:
             groups[type(node)].append(node)
+        yield level, groups
         level = []
         for cls, group in groups.items():
-            if wanted(cls, group):
-                return True
             if cls in ATOMS or is_opaque(cls):
                 continue
             if cls is np.ndarray:
@@ -130,7 +138,6 @@ def reaches(root: Any, wanted: Callable[[type, list[Any]], bool]) -> bool:
                 level += [held for ref in fresh.values() if isinstance(held := ref(), Tensor | nn.Module | dict)]
             else:
                 level += gc.get_referents(*fresh.values())
-    return False
 
 
 @_per_type

@@ -65,7 +65,7 @@ class _Writer:
         if cls is Link:
             return self._object(value.key)
         if cls is Shared:
-            return value.value
+            return self.snapshot.shared[value]
         return tuple(map(self._resolve, value)) if cls is tuple else value
 
     def _object(self, key: int) -> Any:
@@ -97,7 +97,7 @@ class _Writer:
         if type(node) is not cls:  # A lazy layer changes its class, and so does a parametrised one.
             object.__setattr__(node, "__class__", cls)
         if not part.by_protocol:
-            graph.fill(node, self._merged(graph.entries(node), part, before))
+            graph.fill(node, self._merged({} if before is None else graph.entries(node), part, before))
             return
         current = {} if is_new else node.__getstate__()
         merged = self._merged(current, part, before)
@@ -127,22 +127,28 @@ class _Writer:
 
     def _merged(self, current: dict[Any, Any], part: Node | View, before: Any) -> dict[Any, Any]:
         """The entries of `part`, except that those which it has left as they were `before` are taken from `current`."""
+        if before is None:
+            return {self._resolve(name): self._resolve(value) for name, value in part.entries.items()}
         old, merged = getattr(before, "entries", {}), {}
         for name, value in part.entries.items():
             own = name if type(name) is str else self._resolve(name)
             merged[own] = (
                 current[own] if name in old and old[name] == value and own in current else self._resolve(value)
             )
-        if before is not None:
-            removed = {self._lookup(name) for name in old if name not in part.entries}
-            merged |= {name: value for name, value in current.items() if name not in merged and name not in removed}
-        return merged
+        removed = {self._lookup(name) for name in old if name not in part.entries}
+        return merged | {name: value for name, value in current.items() if name not in merged and name not in removed}
 
     def _lookup(self, name: Any) -> Any:
         """An entry's name in the earlier snapshot, whose objects may be gone from this one."""
         if type(name) is tuple:
             return tuple(map(self._lookup, name))
-        return self.objects.get(name.key) if type(name) is Link else self._resolve(name)
+        return (
+            self.objects.get(name.key)
+            if type(name) is Link
+            else self.since.shared[name]
+            if type(name) is Shared
+            else name
+        )
 
     def _unpickle(self, part: Pickled) -> Any:
         return _LinkedUnpickler(part.data, [self._resolve(link) for link in part.links]).load()

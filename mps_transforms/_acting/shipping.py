@@ -6,7 +6,8 @@ import functools
 import io
 import pickle
 import types
-from collections.abc import Sized
+import warnings
+import weakref
 from typing import Any
 
 import cloudpickle
@@ -15,14 +16,18 @@ from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
+from torch.utils.hooks import RemovableHandle
 
 from .. import _upstream
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import move
 from . import object_graph as graph
 from .actor import uses_device
+from .bulk import Fingerprint
 from .replica import write
 from .snapshot import BULK, Link, Pickled, Reader, Snapshot, is_dense
+
+_BY_TABLE = frozenset(cloudpickle.Pickler.dispatch_table)  # Types that cloudpickle has its own way for.
 
 
 class Sender:
@@ -30,15 +35,16 @@ class Sender:
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
+        self._bulk: dict[int, tuple[Fingerprint, Pickled]] = {}
 
     def pack(self, policy: Any) -> bytes:
         """`policy` as it is now, after one wait."""
-        reader = _ShippingReader(self._objects)
+        reader = _ShippingReader(self._objects, self._bulk)
         try:
             snapshot = reader.read(policy)
         except (TypeError, ValueError, AttributeError, NotImplementedError, pickle.PicklingError) as error:
             raise _unsendable("policy", error) from error
-        self._objects = reader.objects
+        self._objects, self._bulk = reader.objects, reader.bulk
         return pickle.dumps(snapshot)
 
 
@@ -75,24 +81,31 @@ def dumps(value: Any, what: str) -> bytes:
 class _ShippingReader(Reader):
     """Shares nothing, and leaves out what an object's own `__getstate__` leaves out."""
 
+    def __init__(self, earlier: dict[int, Any], earlier_bulk: dict[int, tuple[Fingerprint, Pickled]]) -> None:
+        super().__init__(earlier)
+        self._earlier_bulk = earlier_bulk
+        self.bulk: dict[int, tuple[Fingerprint, Pickled]] = {}
+
     def shares(self, value: Any) -> bool:
         return False
 
     def copy(self, value: Any) -> Any:
+        if _is_bulk(value):
+            return self.add_whole(value, self._pickled_bulk(value))
         if _is_self_contained(value):
             return self.add_whole(value, Pickled(_ValuePickler.dumps(value), ()))
+        if isinstance(value, types.FunctionType):
+            _warn_of_global_networks(value)
         link = super().copy(value)
         if isinstance(value, nn.Module) and not graph.is_opaque(type(value)):
             for table in _upstream.tensor_tables(value):
                 self._mark_weights(table, *table.values())
         return link
 
-    def encode_members(self, members: tuple[Any, ...]) -> Any:
-        return self.copy(members)
-
     def state_of(self, value: Any) -> dict[Any, Any] | None:
         cls = type(value)
-        base = graph.base_of(cls)
+        if (base := graph.base_of(cls)) is cls:
+            return graph.entries(value)
         if (cls.__reduce_ex__, cls.__reduce__) != (base.__reduce_ex__, base.__reduce__) or cls in _BY_TABLE:
             return None
         if not _has_own_state(value):
@@ -105,6 +118,12 @@ class _ShippingReader(Reader):
     def stands_apart(self, value: Any) -> bool:
         return isinstance(value, type) or super().stands_apart(value)
 
+    def _pickled_bulk(self, value: Any) -> Pickled:
+        now, earlier = Fingerprint(value), self._earlier_bulk.get(id(value))
+        part = earlier[1] if earlier and now.matches(earlier[0]) else Pickled(_ValuePickler.dumps(value), ())
+        self.bulk[id(value)] = now, part
+        return part
+
     def _mark_weights(self, *values: Any) -> None:
         for value in values:
             if self.is_known(value) and type(link := self.encode(value)) is Link:
@@ -113,33 +132,47 @@ class _ShippingReader(Reader):
                     self.snapshot.weights.add(self.encode(value.untyped_storage()).key)
 
 
-_BY_TABLE = cloudpickle.Pickler.dispatch_table
-
-
 def _has_own_state(value: Any) -> bool:
-    """`TensorDictModule` would pickle its function apart, a tensordict takes its state only once, and a parametrised
-    module refuses to give any."""
-    getter = type(value).__getstate__
-    if getter in (object.__getstate__, TensorDictModule.__getstate__) or is_tensor_collection(value):
+    """Whether `value` has a `__getstate__` that can be used.
+
+    A `TensorDictModule` would pickle its function apart, a hook's handle fails once its module is gone, a tensordict
+    takes its state only once, and a parametrised module gives none.
+    """
+    unusable = object.__getstate__, TensorDictModule.__getstate__, RemovableHandle.__getstate__
+    if type(value).__getstate__ in unusable or is_tensor_collection(value):
         return False
     return not (isinstance(value, nn.Module) and is_parametrized(value))
 
 
+def _warn_of_global_networks(function: types.FunctionType) -> None:
+    """A function that can be imported is sent by its name, and finds the globals of the worker's own import."""
+    if function.__module__ != "__main__" and "<" not in function.__qualname__:
+        for name in function.__code__.co_names:
+            if isinstance(function.__globals__.get(name), nn.Module):
+                warnings.warn(
+                    f"{function.__module__}.{function.__qualname__} uses the global network {name!r}, of which each "
+                    "worker has its own, so workers miss its training. Make it an attribute of the policy.",
+                    stacklevel=1,
+                )
+
+
+def _is_bulk(value: Any) -> bool:
+    is_collection = type(value) is tuple or graph.base_of(type(value)) not in (None, object, types.SimpleNamespace)
+    return is_collection and len(value) >= BULK and not uses_device(value)
+
+
 def _is_self_contained(value: Any) -> bool:
-    """Whether `value` goes in one pickle without links: a class, bulk data, or a thing such as a random generator."""
-    if isinstance(value, type):
-        return True
-    if isinstance(value, Tensor | types.FunctionType | types.MethodType | functools.partial):
+    """Whether `value` goes in one pickle without links: a class, or a thing such as a random generator."""
+    if graph.base_of(type(value)) is not None or isinstance(value, tuple | functools.partial | weakref.ref):
         return False
-    if graph.base_of(type(value)) is None and type(value) is not tuple:
-        return not graph.reaches(
-            value,
-            lambda cls, _: (
-                issubclass(cls, Tensor | types.FunctionType | torch.device) or graph.base_of(cls) not in (None, cls)
-            ),
-        )
-    is_bulk = isinstance(value, Sized) and graph.base_of(type(value)) is not object and len(value) >= BULK
-    return is_bulk and not uses_device(value)
+    return isinstance(value, type) or not graph.reaches(value, _need_links)
+
+
+def _need_links(cls: type, group: list[Any]) -> bool:
+    return issubclass(cls, Tensor | nn.Module | types.FunctionType | torch.device) or graph.base_of(cls) not in (
+        None,
+        cls,
+    )
 
 
 class _HostPickler(cloudpickle.Pickler):

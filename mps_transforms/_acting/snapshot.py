@@ -27,23 +27,20 @@ DEVICE_NAMES = frozenset({"mps", "mps:0", "cuda", *(f"cuda:{index}" for index in
 BULK = 1000
 """A collection with this many members is data, and is taken whole where it can be."""
 
-_new_keys = itertools.count()
+_new_keys = itertools.count(2**62)  # So that no tuple of a user's equals a link.
 
 
-@dataclass(frozen=True, slots=True)
-class Link:
+class Link(NamedTuple):
     """Stands for the object with this key. `edition` changes when that object can't be updated, only replaced."""
 
     key: int
     edition: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Shared:
-    """Stands for an object that both sides use, and that therefore can't go stale."""
+class Shared(int):
+    """Stands, by its id, for an object that both sides use, and that therefore can't go stale."""
 
-    identity: int
-    value: Any = field(compare=False)
+    __slots__ = ()
 
 
 class Node(NamedTuple):
@@ -87,6 +84,7 @@ class Snapshot:
     root: Any = None
     parts: dict[int, Node | View | Pickled | Place] = field(default_factory=dict)
     memory: dict[int, np.ndarray] = field(default_factory=dict)  # The bytes of each storage.
+    shared: dict[int, Any] = field(default_factory=dict)  # By id.
     weights: set[int] = field(default_factory=set)  # The keys of all that makes up parameters and buffers.
 
 
@@ -95,14 +93,12 @@ class Reader:
 
     Attributes:
         objects: By key, the objects that were read. The next reader is given them, and keeps their keys.
-        shared: By id, what the snapshot shares.
-        device: Where the first thing that isn't on the CPU was.
+        device: Where the first tensor that isn't on the CPU was.
     """
 
     def __init__(self, earlier: dict[int, Any]) -> None:
         self.snapshot = Snapshot()
         self.objects: dict[int, Any] = {}
-        self.shared: dict[int, Any] = {}
         self.device: torch.device | None = None
         self._keys = {id(value): key for key, value in earlier.items()}
         self._links: dict[int, Link] = {}
@@ -133,40 +129,34 @@ class Reader:
         """What stands for `value` in the snapshot."""
         cls = type(value)
         if (cls is str or cls is torch.device) and self.is_place(value, name):
-            self.device = self.device or torch.device(value)
-            self.snapshot.parts[(link := self.link(value)).key] = Place(cls)
-            return link
+            self.snapshot.parts[(place := self.link(value)).key] = Place(cls)
+            return place
         if cls in graph.ATOMS:
             return value
-        if id(value) in self._links:
-            return self._links[id(value)]
+        if (link := self._links.get(id(value))) is not None:
+            return link
         if cls is tuple and (len(value) < BULK or name == graph.MEMBERS):
             return tuple(map(self.encode, value))
-        if self.shares(value):
-            return self.share(value)
-        if cls is tuple:
-            return self.encode_members(value)
-        return self.copy(value)
-
-    def encode_members(self, members: tuple[Any, ...]) -> Any:
-        return tuple(map(self.encode, members))
+        return self.share(value) if self.shares(value) else self.copy(value)
 
     def share(self, value: Any) -> Shared:
-        self.shared[id(value)] = value
-        if is_dense(value):  # So is any view of it.
+        self.snapshot.shared[id(value)] = value
+        if issubclass(type(value), Tensor) and is_dense(value):  # So is any view of it.
             self.share(value.untyped_storage())
-        return Shared(id(value), value)
+        return Shared(id(value))
 
     def copy(self, value: Any) -> Any:
         """A link to a new part for `value`."""
         if is_dense(value):
             return self._view(value)
+        if type(value) is tuple:
+            return tuple(map(self.encode, value))
         if graph.base_of(type(value)) is None or (state := self.state_of(value)) is None:
             return self.pickled(value)
         link = self.link(value)
-        tables = [state[name] for name in _upstream.MODULE_TABLES if name in state and isinstance(value, nn.Module)]
-        for table in tables:  # Also while they are empty, since acting may register something.
-            if id(table) not in self._links and type(table) is dict:
+        for name in _upstream.MODULE_TABLES if isinstance(value, nn.Module) else ():
+            # Also while they are empty, since acting may register something.
+            if type(table := state.get(name)) is dict and id(table) not in self._links:
                 self.copy(table)
         maxlen = value.maxlen if isinstance(value, deque) else None
         entries = self.encode_entries(link.key, state)
@@ -188,6 +178,8 @@ class Reader:
         """A link to `value` as a whole."""
         if isinstance(value, functools.partial):  # Its keywords may name the device.
             self.encode(value.keywords)
+        elif type(value) is weakref.ref:  # A referent inside the pickle would die at once.
+            self.encode(value())
         pickler = _LinkingPickler(file := io.BytesIO(), self, value)
         pickler.dump(value)
         return self.add_whole(value, Pickled(file.getvalue(), tuple(pickler.links)))
@@ -219,7 +211,7 @@ class Reader:
             self.device = self.device or tensor.device
         self.snapshot.parts[link.key] = View(
             self.encode(type(tensor)),
-            self.encode_entries(link.key, vars(tensor)),
+            self.encode_entries(link.key, vars(tensor)) if vars(tensor) else {},
             *(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.requires_grad and tensor.is_leaf),
         )
         return link
@@ -240,7 +232,9 @@ class _LinkingPickler(cloudpickle.Pickler):
         return len(self.links) - 1
 
     def reducer_override(self, value: Any) -> Any:
-        return (weakref.ref, (value(),)) if type(value) is weakref.ref else super().reducer_override(value)
+        if type(value) is weakref.ref:
+            return weakref.ref, (set() if value() is None else value(),)
+        return super().reducer_override(value)
 
 
 def is_dense(value: Any) -> bool:

@@ -15,6 +15,7 @@ from .. import _upstream
 from .._transfer.trees import shallow_copy
 from .._transforms.casts import DeviceCast
 from .._transforms.norm import last_normaliser
+from .._transforms.stack import flatten
 from .assembly import assemble
 
 
@@ -158,7 +159,9 @@ class Pipeline(Compose):
         """TorchRL appends the copies one by one, which takes time in the square of their number."""
         if self.container is None:
             return None, None
-        earlier = [transform.clone() for transform in itertools.takewhile(lambda t: t is not final_transform, self)]
+        earlier = flatten(*(each.clone() for each in itertools.takewhile(lambda t: t is not final_transform, self)))
+        for transform in earlier:
+            transform.reset_parent()
         if isinstance(final_transform, Compose) and not earlier:
             earlier = [Transform()]  # TorchRL fails to find the parent of a nested transform with nothing before it.
         parent = TransformedEnv(self.container.base_env, auto_unwrap=False)

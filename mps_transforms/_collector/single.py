@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -76,9 +77,10 @@ class LocalCollector(CurrentCollector, Collector):
             self._settle()  # For an interruption of the first.
 
     def _settle(self) -> None:
-        while self._undo:
-            self._undo[-1]()
-            self._undo.pop()
+        with contextlib.ExitStack() as undoing:  # Each of them can be repeated.
+            for undo in self._undo:
+                undoing.callback(undo)
+        self._undo.clear()
 
     def rollout(self) -> TensorDictBase:
         self._settle()
@@ -87,6 +89,9 @@ class LocalCollector(CurrentCollector, Collector):
         return self._act(self._collect)
 
     def _collect(self) -> TensorDictBase:
+        if gc.isenabled():  # A batch's steps all live until it is stacked, so looking for cycles only costs time.
+            self._undo.append(gc.enable)
+            gc.disable()
         policy, acting = self.policy, self._fresh_copy()
         outputs = output_keys(policy)
         if acting is not self._acting or outputs != self._outputs:
@@ -97,9 +102,6 @@ class LocalCollector(CurrentCollector, Collector):
             self._acting, self._outputs = acting, outputs
         self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
         self.pre_collect_hook = None
-        if gc.isenabled():  # A batch's steps all live until it is stacked, so looking for cycles only costs time.
-            self._undo.append(gc.enable)
-            gc.disable()
         return super().rollout()
 
     def iterator(self) -> Iterator[TensorDictBase | None]:

@@ -69,12 +69,26 @@ def test_a_network_in_a_closure_is_followed(ship):
         assert ship(policy)(torch.zeros(1)).item() == value
 
 
-def test_an_edit_inside_bulk_data_is_followed(ship):
-    policy = Holding(collections.deque((torch.zeros(1), np.zeros(1)) for _ in range(2000)), None)
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda held: held[7]["tensor"].data.add_(1),
+        lambda held: held[7]["array"].fill(1),
+        lambda held: held[7].update(reward=1.0),
+        lambda held: held[7].update(renamed=held[7].pop("second")),
+        lambda held: held[7]["first"].append(held[7]["second"].pop(0)),
+        lambda held: held.rotate(),
+    ],
+)
+def test_bulk_data_is_sent_again_after_any_edit_and_only_then(ship, edit):
+    def entry(index):
+        return {"tensor": torch.zeros(1), "array": np.zeros(1), "reward": 0.0, "first": [index], "second": [2]}
+
+    policy = Holding(collections.deque(map(entry, range(1000))), None)
     held = ship(policy).held
     assert ship(policy).held is held
-    policy.held[7][0].add_(1)
-    assert ship(policy).held[7][0].item() == 1
+    edit(policy.held)
+    assert repr(ship(policy).held[7]) == repr(policy.held[7]) != repr(held[7])
 
 
 def test_what_cannot_be_pickled_is_named(ship):
@@ -90,3 +104,15 @@ def test_a_device_tensor_that_a_class_refers_to_comes_down():
     assert b"mps" not in packed.replace(b"mps_transforms", b"")
     copy = Receiver().unpack(packed)
     assert copy.shift.equal(torch.ones(1)) and copy.device.type == "cpu"
+
+
+GLOBAL_NETWORK = nn.Identity()
+
+
+def through_a_global(x):
+    return GLOBAL_NETWORK(x)
+
+
+def test_a_global_network_that_workers_would_import_gives_a_warning(ship):
+    with pytest.warns(UserWarning, match="through_a_global uses the global network 'GLOBAL_NETWORK'"):
+        ship(Holding(None, through_a_global))

@@ -24,6 +24,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(lambda|float64|use_buffers)")
 AT_IMPORT = sum(softmps.counters().values()) if SOFTWARE else 0
 
 
+def forking(value):
+    return pytest.param(value, marks=pytest.mark.processes)
+
+
 class Counting(GymEnv):
     def device_use(self):
         return sum(softmps.counters().values()) - AT_IMPORT if SOFTWARE else 0
@@ -41,7 +45,7 @@ def assert_matches_stock(env, name):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("kind", [SerialEnv, functools.partial(ParallelEnv, mp_start_method="fork")])
+@pytest.mark.parametrize("kind", [SerialEnv, forking(functools.partial(ParallelEnv, mp_start_method="fork"))])
 @pytest.mark.parametrize("on", ["batch", "members", "both"])
 @pytest.mark.parametrize("options", [{}, {"use_buffers": False}, {"non_blocking": True}], ids=str)
 def test_a_device_on_the_batch_or_its_members_gives_way(kind, on, options):
@@ -51,6 +55,7 @@ def test_a_device_on_the_batch_or_its_members_gives_way(kind, on, options):
 
 
 @pytest.mark.only_on("mps", "cuda")
+@pytest.mark.processes
 def test_spawned_workers_share_cpu_buffers_and_never_use_the_device():
     env = mps_ready(ParallelEnv(2, lambda: Counting("CartPole-v1", device=DEVICE), use_buffers=False), device=DEVICE)
     env.rollout(3)
@@ -77,7 +82,7 @@ def test_a_gymnasium_vector_env_gives_each_member_its_own_episodes(mode, keys):
     "make",
     [
         lambda: gymnasium.make_vec("CartPole-v1", 2),
-        lambda: gymnasium.make_vec("CartPole-v1", 2, "async", vector_kwargs={"context": "fork"}),
+        forking(lambda: gymnasium.make_vec("CartPole-v1", 2, "async", vector_kwargs={"context": "fork"})),
         lambda: gymnasium.wrappers.vector.ClipReward(gymnasium.make_vec("CartPole-v1", 2, "sync"), 0, 1),
     ],
     ids=["default", "async", "wrapped"],
@@ -90,6 +95,7 @@ def test_no_vector_env_spends_a_step_on_a_reset(make):
     assert len(after_done) and (after_done.abs() <= 0.05).all() and data["next", "reward"].eq(1).all()
 
 
+@pytest.mark.processes
 def test_members_that_call_mps_ready_work_unless_each_would_calibrate():
     members = functools.partial(ParallelEnv, 2, mp_start_method="fork")
     assert_matches_stock(mps_ready(members(lambda: mps_ready(tutorial_env, device=DEVICE)), device=DEVICE), TUTORIAL)

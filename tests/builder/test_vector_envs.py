@@ -40,7 +40,8 @@ def test_recorded_episode_lengths_are_true(mode):
 def test_a_reward_normaliser_keeps_the_returns_of_members_that_go_on():
     normaliser = vector.NormalizeReward(members(), gamma=1.0)
     ends = episodes(ready(normaliser))
-    assert normaliser.accumulated_reward.tolist() == [79 - max(end for end in member if end < 79) for member in ends]
+    going_on = [index for index, member in enumerate(ends) if member[-1] < 79]
+    assert normaliser.accumulated_reward[going_on].tolist() == [79 - ends[index][-1] for index in going_on] != []
 
 
 def test_a_wrapper_that_cannot_reset_single_members_is_named():

@@ -100,6 +100,7 @@ def test_an_unknown_device_gets_one_line(check):
     assert (status, out) == (1, "") and "Unknown device 'gpu'" in err and err.count("\n") == 1
 
 
+@pytest.mark.processes
 def test_the_console_script_finds_a_module_here_with_no_software_device(check):
     Path("plain.py").write_text("def env():\n    return 'InvertedDoublePendulum-v4'\n")
     script = Path(sysconfig.get_path("scripts")) / "mps-transforms"
@@ -109,6 +110,7 @@ def test_the_console_script_finds_a_module_here_with_no_software_device(check):
     assert ("MPS needs macOS" in done.stdout) == (sys.platform != "darwin")
 
 
+@pytest.mark.processes
 def test_the_self_checks_pass_and_print_a_block_to_paste(check):
     status, out, _ = check()
     block = out.split("```")[1].splitlines()

@@ -110,6 +110,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.processes
 def test_a_stopped_run_leaves_a_whole_checkpoint(stop):
     command = [sys.executable, "-m", "mps_transforms", "ppo", "--device", NAME]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:

@@ -33,7 +33,7 @@ def assert_same(now, before):
         lambda: mps_ready(running(), device=DEVICE),
         lambda: mps_ready(TUTORIAL, normalize=True, stats_frames=50, device=DEVICE),
         lambda: SerialEnv(2, running),
-        lambda: ParallelEnv(1, running),
+        pytest.param(lambda: ParallelEnv(1, running), marks=pytest.mark.processes),
     ],
     ids=["stock", "ready", "calibrated", "serial", "parallel"],
 )

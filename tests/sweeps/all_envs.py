@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from device import DEVICE
 from gymnasium import spaces
-from sweep import assert_matches_stock
+from sweep import assert_matches_stock, with_narrow_inputs
 from tensordict import TensorDict, lazy_stack
 from torchrl import envs
 from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
@@ -193,8 +193,7 @@ def check(make):
         env = (
             envs.GymWrapper(gymnasium.wrappers.FlattenObservation(gymnasium.make(env))) if isinstance(env, str) else env
         )
-        wide = any(spec.dtype == torch.float64 for spec in env.input_spec.values(True, True))
-        return envs.TransformedEnv(env, envs.DoubleToFloat(), auto_unwrap=False) if wide else env
+        return with_narrow_inputs(env)
 
     assert_matches_stock(stock, lambda: mps_ready(make(), device=DEVICE))
 

@@ -4,7 +4,7 @@ import torch
 from device import DEVICE
 from kit import assert_same, on_host
 from tensordict.nn import TensorDictModuleBase
-from torchrl.envs import check_env_specs
+from torchrl.envs import DoubleToFloat, check_env_specs
 
 from mps_transforms import SafeDeviceCast, make_collector
 from mps_transforms._transfer.tensors import narrow
@@ -17,6 +17,12 @@ def seeded(env):
     torch.manual_seed(0)
     env.set_seed(0)
     return env
+
+
+def with_narrow_inputs(stock):
+    """The reference for an env of ours: a float64 simulator that gets actions and state as float32 left them."""
+    wide = any(spec.dtype == torch.float64 for spec in stock.input_spec.values(True, True))
+    return stock.append_transform(DoubleToFloat()) if wide else stock
 
 
 def record(stock):

@@ -49,7 +49,7 @@ def test_specs_of_a_single_env(case):
     assert_transformed(env.reset(), case)
 
 
-@pytest.mark.parametrize("batch", [SerialEnv, ParallelEnv])
+@pytest.mark.parametrize("batch", [SerialEnv, pytest.param(ParallelEnv, marks=pytest.mark.processes)])
 @pytest.mark.parametrize("inside", [True, False])
 def test_specs_inside_and_outside_a_batched_env(case, batch, inside):
     options = {"mp_start_method": "fork"} if batch is ParallelEnv and not inside else {}

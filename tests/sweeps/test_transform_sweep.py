@@ -10,7 +10,7 @@ from device import DEVICE
 from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 from kit import Wide, assert_on, assert_same, on_host
-from sweep import assert_matches_stock, record, seeded
+from sweep import assert_matches_stock, record, seeded, with_narrow_inputs
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -213,9 +213,7 @@ def test_no_stock_transform_is_left_out():
 
 def stock_and_ours(base, make, appended):
     def stock():
-        env = TransformedEnv(base(), T.Compose(*flatten(*listed(make()))))
-        wide = any(spec.dtype == torch.float64 for spec in env.input_spec.values(True, True))
-        return env.append_transform(DoubleToFloat()) if wide else env
+        return with_narrow_inputs(TransformedEnv(base(), T.Compose(*flatten(*listed(make())))))
 
     def ours():
         if not appended:
