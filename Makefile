@@ -14,7 +14,7 @@ test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 quick: .venv/.test  ## The tests that start no process, for use before each commit.
-	$(BIN)/pytest -n 2 -m "not processes" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not processes" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -93,6 +93,11 @@ class Reduced:
         return Reduced, (self.value,)
 
 
+class Cloning(tuple):
+    def __reduce__(self):
+        return Cloning, ([self[0].clone()],)
+
+
 class ReadOnly(dict):
     def __setitem__(self, key, value):
         raise TypeError("read-only")
@@ -148,6 +153,7 @@ HOLDERS = {
     "bound method": (lambda x: Box(x).get, lambda held: held()),
     "own state": (Locked, lambda held: held.get()),
     "own reduce": (Reduced, lambda held: held.value),
+    "reduce that clones": (lambda x: Cloning([x]), lambda held: held[0]),
     "partial": (lambda x: functools.partial(torch.add, x, 1), lambda held: held()),
     "device in a partial": (
         lambda x: (x, functools.partial(torch.ones, 1, device=str(DEVICE))),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,44 +10,84 @@ from torch import Tensor, nn
 from .. import _upstream
 from .._transfer.devices import CPU, device_of
 from . import object_graph as graph
-from .replica import write
-from .snapshot import DEVICE_NAMES, Link, Reader, Shared, Snapshot, is_dense
+from .fingerprint import Structure
+from .replica import write, write_memory
+from .snapshot import DEVICE_NAMES, Link, Reader, Shared, Snapshot, is_dense, read_memory
+
+
+class _Given(NamedTuple):
+    """What a copy was given, and how to tell that no more than the values of tensors has changed since."""
+
+    policy: Any
+    copy: Any
+    snapshot: Snapshot
+    device: torch.device
+    policys_structure: Structure
+    copys_structure: Structure
+
+    def still_describes(self, policy: Any) -> bool:
+        if policy is not self.policy or not self.policys_structure.holds():
+            return False
+        return not graph.reaches(list(self.snapshot.shared.values()), _needs_a_copy)
 
 
 class Actor:
     """Keeps a copy of a policy on the CPU.
 
     Whatever holds nothing of the device is shared, so a policy that is all on the CPU is its own copy. The rest is
-    updated in place, so a compiled copy isn't compiled again. Either method may be interrupted at any line.
+    updated in place, so a compiled copy isn't compiled again, and mostly by one packed copy of its tensors. Either
+    method may be interrupted at any line.
     """
 
     def __init__(self) -> None:
         self._originals: dict[int, Any] = {}
         self._copies: dict[int, Any] = {}
-        self._lent: tuple[Any, Reader] | None = None  # The copy and what it was given, until its changes are back.
+        self._given: _Given | None = None  # While the copy is known to have its structure, or has changes to give back.
+        self._lent = False
 
     def refresh(self, policy: Any) -> Any:
         """A copy of `policy` as it is now, after one wait."""
         self.give_back()
-        if not graph.reaches(policy, _is_of_the_device):
+        given, self._given = self._given, None
+        if given is not None and given.still_describes(policy):
+            given.snapshot.memory = read_memory({key: self._originals[key] for key in given.snapshot.memory})
+            write_memory(self._copies, given.snapshot)
+        elif graph.reaches(policy, _is_of_the_device):
+            given = self._rebuild(policy)
+        else:
             self._originals, self._copies = {}, {}
             return policy
+        self._given, self._lent = given, True
+        return given.copy
+
+    def _rebuild(self, policy: Any) -> _Given:
         reader = _PolicyReader(self._originals)
         snapshot = reader.read(policy)
         self._originals = reader.objects
         self._copies = {key: copy for key, copy in self._copies.items() if key in reader.objects}
         copy = write(self._copies, snapshot)
-        self._lent = copy, reader
-        return copy
+        structures = (
+            Structure(root, objects.values(), snapshot.shared)
+            for root, objects in ((policy, self._originals), (copy, self._copies))
+        )
+        return _Given(policy, copy, snapshot, reader.device or CPU, *structures)
 
     def give_back(self) -> None:
         """Write to the policy what has changed in the copy since `refresh`."""
-        if self._lent is not None:
-            copy, given = self._lent
-            reader = _CopyReader(self._copies, given.snapshot)
-            snapshot = reader.read(copy)
-            write(self._originals, snapshot, given.snapshot, given.device or CPU)
-            self._lent = None
+        if not self._lent or (given := self._given) is None:
+            return
+        if given.copys_structure.holds():
+            memory = read_memory({key: self._copies[key] for key in given.snapshot.memory})
+            write_memory(self._originals, Snapshot(memory=memory), given.snapshot)
+        else:
+            write(
+                self._originals,
+                _CopyReader(self._copies, given.snapshot).read(given.copy),
+                given.snapshot,
+                given.device,
+            )
+            self._given = None
+        self._lent = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # A copy of a collector has another policy, and starts afresh.

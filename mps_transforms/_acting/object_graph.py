@@ -9,7 +9,7 @@ import logging
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from enum import Enum
 from typing import Any
 
@@ -28,7 +28,7 @@ MEMBERS = ()
 """The entry that holds a sequence's or a set's members. A dict's item is `(key,)`, and an attribute its name."""
 
 _MAPPINGS, _SEQUENCES = (OrderedDict, defaultdict, dict), (list, deque, set)
-_COLLECTIONS = frozenset({*_MAPPINGS, *_SEQUENCES})
+COLLECTIONS = frozenset({*_MAPPINGS, *_SEQUENCES})
 _BASES = (*_MAPPINGS, *_SEQUENCES, types.SimpleNamespace, object)
 _OPAQUE = (
     *(type, Enum, types.ModuleType, types.FunctionType, types.GeneratorType, types.FrameType, logging.Logger),
@@ -108,13 +108,13 @@ def fill(node: Any, new: dict[Any, Any]) -> None:
 
 def reaches(root: Any, wanted: Callable[[type, list[Any]], bool]) -> bool:
     """Whether `root` leads to an object for which `wanted` holds. That is asked of many of one type at once."""
-    if (found := wanted(type(root), [root])) or (type(root) in _COLLECTIONS and not root):
+    if (found := wanted(type(root), [root])) or (type(root) in COLLECTIONS and not root):
         return found  # Most of what a module holds is a tensor, a module or an empty table of hooks.
     return any(wanted(cls, group) for _, groups in levels(root) for cls, group in groups.items())
 
 
-def levels(root: Any) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
-    """What `root` leads to, nearest first: each level in its order, and by type.
+def levels(root: Any, unopened: Container[int] = ()) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
+    """What `root` leads to, nearest first: each level in its order, and by type less the ids in `unopened`.
 
     The garbage collector lists the references, so any kind of object is searched, and a long history quickly.
     """
@@ -122,7 +122,8 @@ def levels(root: Any) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
     while level:
         groups = defaultdict(list)
         for node in level:
-            groups[type(node)].append(node)
+            if not unopened or id(node) not in unopened:
+                groups[type(node)].append(node)
         yield level, groups
         level = []
         for cls, group in groups.items():

@@ -29,6 +29,13 @@ def write(
     return torch.inference_mode(False)(run)() if torch.is_inference_mode_enabled() else run()
 
 
+def write_memory(objects: dict[int, Any], snapshot: Snapshot, since: Snapshot | None = None) -> None:
+    """As `write`, for objects that differ from `snapshot` only in the values of their tensors."""
+    writer = _Writer(objects, snapshot, since or Snapshot(), CPU)
+    writer.write_memory()
+    writer.count_versions()
+
+
 class _Writer:
     def __init__(self, objects: dict[int, Any], snapshot: Snapshot, since: Snapshot, device: torch.device) -> None:
         self.objects, self.snapshot, self.since, self.device = objects, snapshot, since, device
@@ -36,13 +43,20 @@ class _Writer:
         self.rewritten: set[int] = set()
 
     def run(self) -> Any:
-        self._write_memory()
+        self.write_memory()
         root = self._resolve(self.snapshot.root)
         for key in self.snapshot.parts:
             self._object(key)
+        self.count_versions()
         return root
 
-    def _write_memory(self) -> None:
+    def count_versions(self) -> None:
+        """A cache of what the copy's weights gave may go by their versions. On the device, that would break a graph."""
+        for key, part in self.snapshot.parts.items() if self.rewritten else ():
+            if type(part) is View and part.memory.key in self.rewritten and self.objects[key].is_cpu:
+                torch.autograd.graph.increment_version(self.objects[key])
+
+    def write_memory(self) -> None:
         changed: dict[torch.device, dict[int, Tensor]] = {}
         for key, values in self.snapshot.memory.items():
             storage = self.objects.get(key)
@@ -84,8 +98,6 @@ class _Writer:
             if key not in self.visited:  # What it links to may have led back to it.
                 self.objects[key] = made
                 self.visited.add(key)
-        if isinstance(part, View) and part.memory.key in self.rewritten and self.objects[key].is_cpu:
-            torch.autograd.graph.increment_version(self.objects[key])  # A cache of what weights gave goes by it.
         return self.objects[key]
 
     def _write_node(self, key: int, part: Node, before: Any) -> None:

@@ -23,7 +23,7 @@ from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import move
 from . import object_graph as graph
 from .actor import uses_device
-from .bulk import Fingerprint
+from .fingerprint import Contents
 from .replica import write
 from .snapshot import BULK, Link, Pickled, Reader, Snapshot, is_dense
 
@@ -35,7 +35,7 @@ class Sender:
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
-        self._bulk: dict[int, tuple[Fingerprint, Pickled]] = {}
+        self._bulk: dict[int, tuple[Contents, Pickled]] = {}
 
     def pack(self, policy: Any) -> bytes:
         """`policy` as it is now, after one wait."""
@@ -81,10 +81,10 @@ def dumps(value: Any, what: str) -> bytes:
 class _ShippingReader(Reader):
     """Shares nothing, and leaves out what an object's own `__getstate__` leaves out."""
 
-    def __init__(self, earlier: dict[int, Any], earlier_bulk: dict[int, tuple[Fingerprint, Pickled]]) -> None:
+    def __init__(self, earlier: dict[int, Any], earlier_bulk: dict[int, tuple[Contents, Pickled]]) -> None:
         super().__init__(earlier)
         self._earlier_bulk = earlier_bulk
-        self.bulk: dict[int, tuple[Fingerprint, Pickled]] = {}
+        self.bulk: dict[int, tuple[Contents, Pickled]] = {}
 
     def shares(self, value: Any) -> bool:
         return False
@@ -119,10 +119,11 @@ class _ShippingReader(Reader):
         return isinstance(value, type) or super().stands_apart(value)
 
     def _pickled_bulk(self, value: Any) -> Pickled:
-        now, earlier = Fingerprint(value), self._earlier_bulk.get(id(value))
-        part = earlier[1] if earlier and now.matches(earlier[0]) else Pickled(_ValuePickler.dumps(value), ())
-        self.bulk[id(value)] = now, part
-        return part
+        known = self._earlier_bulk.get(id(value))
+        if known is None or not known[0].holds():
+            known = Contents(value), Pickled(_ValuePickler.dumps(value), ())
+        self.bulk[id(value)] = known
+        return known[1]
 
     def _mark_weights(self, *values: Any) -> None:
         for value in values:

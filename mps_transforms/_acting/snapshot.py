@@ -102,13 +102,12 @@ class Reader:
         self.device: torch.device | None = None
         self._keys = {id(value): key for key, value in earlier.items()}
         self._links: dict[int, Link] = {}
-        self._memory: dict[int, Tensor] = {}
+        self._memory: list[int] = []
 
     def read(self, root: Any) -> Snapshot:
         """The snapshot of `root`, after one wait."""
         self.snapshot.root = self.encode(root)
-        arrived = move(list(self._memory.values()), CPU)
-        self.snapshot.memory = {key: values.numpy() for key, values in zip(self._memory, arrived, strict=True)}
+        self.snapshot.memory = read_memory({key: self.objects[key] for key in self._memory})
         return self.snapshot
 
     def shares(self, value: Any) -> bool:
@@ -205,8 +204,7 @@ class Reader:
     def _view(self, tensor: Tensor) -> Link:
         link, storage = self.link(tensor), tensor.untyped_storage()
         memory = self.link(storage, storage.nbytes())
-        if memory.key not in self._memory:
-            self._memory[memory.key] = bytes_of(storage)
+        self._memory.append(memory.key)
         if is_on_device(tensor):
             self.device = self.device or tensor.device
         self.snapshot.parts[link.key] = View(
@@ -235,6 +233,12 @@ class _LinkingPickler(cloudpickle.Pickler):
         if type(value) is weakref.ref:
             return weakref.ref, (set() if value() is None else value(),)
         return super().reducer_override(value)
+
+
+def read_memory(storages: dict[int, torch.UntypedStorage]) -> dict[int, np.ndarray]:
+    """The bytes of each of `storages`, after one wait."""
+    arrived = move(list(map(bytes_of, storages.values())), CPU)
+    return {key: values.numpy() for key, values in zip(storages, arrived, strict=True)}
 
 
 def is_dense(value: Any) -> bool:

@@ -65,11 +65,18 @@ class Crossing:
 
     def from_simulator(self, data: TensorDictBase) -> TensorDictBase:
         """A step's output on the device, in memory of its own: a simulator may write its next one over it."""
+        fresh = () if self.simulator is None else self.simulator.fresh
         if not self.spans and data.device == self.data_device and (entries := flat_entries(data)) is not None:
             for name, leaf in entries.items():
-                entries[name] = self._narrow(name, leaf) if leaf.dtype in NARROW else leaf.clone()
+                if leaf.dtype in NARROW:
+                    entries[name] = self._narrow(name, leaf)
+                elif name not in fresh:
+                    entries[name] = leaf.clone()
             return _upstream.unchecked_tensordict(data, entries, self.data_device)
-        leaves = {path: leaf if leaf.dtype in NARROW else leaf.clone() for path, leaf in tensor_leaves(data).items()}
+        leaves = tensor_leaves(data)
+        for path, leaf in leaves.items():
+            if leaf.dtype not in NARROW and key_of(path) not in fresh:
+                leaves[path] = leaf.clone()
         return with_leaves(data, self._send(leaves, remember=True), self.data_device)
 
     def to_device(self, data: TensorDictBase, also: Container[NestedKey] = ()) -> TensorDictBase:

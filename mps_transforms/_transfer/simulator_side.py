@@ -9,7 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Stacked, TensorSpec
-from torchrl.envs import Compose, EnvBase, StepCounter, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, GymLikeEnv, StepCounter, Transform, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -64,6 +64,9 @@ class SimulatorSide:
             for key in counter.step_count_keys
             if key in env.observation_spec.keys(True)
         }
+        # The outputs that are made anew at each step, and so need no copy.
+        from_scalars = isinstance(simulator, GymLikeEnv) and not simulator.batch_size
+        self.fresh = {*self.counters, *(simulator.done_keys if from_scalars else ())}
 
     def own(self, path: Path, tensor: Tensor) -> Tensor:
         """A copy of an action or of the simulator's state, which the simulator may edit where it lies."""

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 from torchrl import envs
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
+from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform, narrow
 from .._transfer.trees import dtype_of, map_spec
@@ -31,6 +33,8 @@ class ObservationNorm(envs.ObservationNorm):
     live on the device and in the dtype of the data that they scale. Specs can be read before calibration.
     A result on the CPU that passes 1,000 gives a warning, once for each key.
     """
+
+    _warned: tuple[NestedKey, ...] = ()
 
     def init_stats(
         self,
@@ -64,26 +68,34 @@ class ObservationNorm(envs.ObservationNorm):
             calibrate([self], num_iter, reduce_dim, cat_dim, key, keep_dims)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._watched(super()._call(next_tensordict))
+        keys = self.in_keys
+        value = next_tensordict.get(keys[0], None) if len(keys) == 1 and type(next_tensordict) is TensorDict else None
+        if type(value) is not Tensor or type(keys[0]) is not str or keys != self.out_keys:
+            return self._watch_all(super()._call(next_tensordict))
+        _upstream.replace_leaf(next_tensordict, keys[0], value := self._apply_transform(value))
+        self._watch(keys[0], value)
+        return next_tensordict
 
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Normalise `in_keys` into `out_keys`."""
-        return self._watched(super().forward(tensordict))
+        return self._watch_all(super().forward(tensordict))
 
-    def _watched(self, data: TensorDictBase) -> TensorDictBase:
-        warned = self.__dict__.get("_warned", ())
-        for key in () if torch.compiler.is_compiling() else self.out_keys:
-            if key not in warned and (peak := _peak(data.get(key, None))) > OUTLIER:
-                warned = self.__dict__["_warned"] = (*warned, key)
-                warnings.warn(
-                    f"{key!r} reaches {peak:,.0f} after its ObservationNorm, so the statistics don't fit this data. A "
-                    "feature that hardly moved during calibration gets a huge gain. Call init_stats(...) again, with "
-                    "more frames or without reduce_dim=, or clip the result with a ClipTransform.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+    def _watch_all(self, data: TensorDictBase) -> TensorDictBase:
+        for key in self.out_keys:
+            self._watch(key, data.get(key, None))
         return data
+
+    def _watch(self, key: NestedKey, value: object) -> None:
+        if key not in self._warned and (peak := _peak(value)) > OUTLIER:
+            self._warned = (*self._warned, key)
+            warnings.warn(
+                f"{key!r} reaches {peak:,.0f} after its ObservationNorm, so the statistics don't fit this data. A "
+                "feature that hardly moved during calibration gets a huge gain. Call init_stats(...) again, with "
+                "more frames or without reduce_dim=, or clip the result with a ClipTransform.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         loc, scale, standard_normal = self._stats_for(obs)
@@ -287,11 +299,11 @@ def _differ_by_pooling(first: torch.Size, second: torch.Size) -> bool:
 
 def _peak(value: object) -> float:
     """The largest magnitude in `value`, or 0 where reading it would wait for the device."""
-    if type(value) is not Tensor or not value.is_cpu or not value.numel():
+    if type(value) is not Tensor or not value.is_cpu or not value.numel() or torch.compiler.is_compiling():
         return 0
-    if value.ndim == 1 and len(value) < 64:  # Python is then faster than two kernels.
+    if value.ndim == 1 and value.numel() < 64:  # Python is then faster than a kernel.
         return max(map(abs, value.tolist()))
-    return value.detach().abs().max().item()
+    return torch.linalg.vector_norm(value.detach(), math.inf).item()
 
 
 def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:

@@ -12,6 +12,7 @@ from torch import nn
 
 from mps_transforms._acting.actor import Actor
 from mps_transforms._acting.shipping import Receiver, Sender
+from mps_transforms._acting.snapshot import Reader
 
 pytestmark = pytest.mark.only_on("mps", "cuda")
 SEEN = torch.tensor([0.5, -1.0, 2.0])
@@ -240,3 +241,12 @@ def test_a_compiled_module_is_shared_on_the_cpu_and_refused_on_the_device():
     assert Actor().refresh(policy).held is policy.held
     with pytest.raises(ValueError, match="compile_policy=True"):
         Actor().refresh(policy.to(DEVICE))
+
+
+def test_a_policy_is_read_again_only_when_more_than_its_values_has_changed(monkeypatch):
+    policy, actor, reads, read = Editable(), Actor(), [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda self, root: reads.append(root is policy) or read(self, root))
+    for name in ("buffer", "through .data", "array", "number", "view"):
+        EDITS[name](policy, 0.5)
+        acted(policy, actor)
+    assert reads == [True, True]  # At the start, and for the number.
