@@ -35,7 +35,7 @@ INHERITED = {
         "_step _reset _reset_on_native_autoreset _post_step_mdp_hooks _rebuild_up_to _check_batched_worker_compat"
     ),
     CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done _cache",
-    LocalCollector: "_update_traj_ids _frames _ignore_rb",
+    LocalCollector: "_update_traj_ids _frames _iter _ignore_rb",
     SyncWorkers: "_frames _iter _traj_pool",
     RayWorkers: "_weight_sync_initialized",
 }

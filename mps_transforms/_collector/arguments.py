@@ -62,7 +62,7 @@ def keep_applicable(kwargs: dict[str, Any], backend: Backend) -> None:
     """Refuse by name what `backend` can't do, and take out of `kwargs` what it needn't be told."""
     single, multi = (inspect.signature(each.__init__).parameters for each in (Collector, MultiCollector))
     takes: dict[str, Iterable[str]] = {
-        "direct": single,
+        "direct": {*single, "traj_pool"},  # It takes that one among its **kwargs.
         "process": multi,
         "ray": {*single, *_RAY_ONLY}.difference(_NOT_ON_RAY),
     }

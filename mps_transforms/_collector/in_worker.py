@@ -33,6 +33,7 @@ class Update(NamedTuple):
     statistics: bytes  # The state of each transform that has any. A worker takes it only when it differs.
     settings: dict[tuple[int, type, str], Any]  # By position, type and name, those that the user has changed.
     versions: list[int]  # For each worker, the count of calls to `update_policy_weights_`.
+    loads: int  # How often the counters have been loaded. The ids of trajectories under way may then be taken.
 
 
 @dataclass
@@ -77,7 +78,7 @@ class WorkerCollector(LocalCollector):
 
     def __init__(self, create_env_fn: Callable[[], EnvBase], policy_factory: Callable[[], Feed], **kwargs: Any) -> None:
         self._feed, self._index = policy_factory(), kwargs["worker_idx"]
-        self._receiver = Receiver()
+        self._receiver, self._loads = Receiver(), self._feed.first.loads
         self._statistics: bytes | None = None
         if self._feed.file is not None:  # Ctrl-C reaches all of a terminal's processes. The parent decides.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -114,6 +115,9 @@ class WorkerCollector(LocalCollector):
             for transform in self._transforms[index : index + 1]:
                 if isinstance(transform, cls):
                     setattr(transform, name, value)
+        if update.loads != self._loads:
+            self._loads = update.loads
+            self._load_counters({"frames": self._frames, "iter": self._iter})
         self._take_version(update)
 
     def _take_version(self, update: Update) -> None:

@@ -70,6 +70,9 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
             self._halt()
         for batch in super().iterator():
             self._iterated = True
+            storage: Any = getattr(self.replay_buffer, "storage", None)
+            if not getattr(storage, "initialized", True) and len(self.replay_buffer):
+                storage.get(0)  # This finds the storage that a worker laid out. A sample with ndim=2 wouldn't.
             yield batch
 
     def _explained(self, error: Exception) -> str | None:
@@ -82,13 +85,12 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
         index = min(ended, key=lambda index: ended[index] == -signal.SIGTERM, default=None)
         return None if index is None else f"Collector worker {index} died, with exit code {ended[index]}."
 
+    def _has_lost_a_worker(self) -> bool:
+        return bool(self._exit_codes())
+
     def _exit_codes(self) -> dict[int, int]:
         codes = {index: worker.exitcode for index, worker in _upstream.open_workers(self).items()}
         return {index: code for index, code in codes.items() if code is not None}
-
-    def _relaunch(self) -> None:
-        super()._relaunch()
-        super().reset()  # The new workers took their first trajectory ids before the count was loaded.
 
     def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
         self._revive()

@@ -37,7 +37,7 @@ class WorkersCollector(CurrentCollector):
         self._leaders = [pairs.index(pair) for pair in pairs]
         self._senders = {leader: Sender() for leader in self._leaders}
         self._tracks_versions = bool(kwargs.get("track_policy_version"))
-        self._versions = [0] * len(seats)
+        self._versions, self._loads = [0] * len(seats), 0
         self._running = self._launching = self._shut = False
         self._launch()
 
@@ -52,6 +52,9 @@ class WorkersCollector(CurrentCollector):
 
     def _send(self, updates: dict[int, Update]) -> None:
         raise NotImplementedError
+
+    def _has_lost_a_worker(self) -> bool:
+        return False
 
     def _explained(self, error: Exception) -> str | None:
         """Which worker `error` comes from, and why."""
@@ -100,7 +103,9 @@ class WorkersCollector(CurrentCollector):
     def _updates(self) -> dict[int, Update]:
         policies, changes = self._policies(), {env: each.changes() for env, each in self._followed.items()}
         return {
-            leader: Update(sender.pack(policies[leader]), *changes[self._seats[leader].env], list(self._versions))
+            leader: Update(
+                sender.pack(policies[leader]), *changes[self._seats[leader].env], list(self._versions), self._loads
+            )
             for leader, sender in self._senders.items()
         }
 
@@ -120,6 +125,8 @@ class WorkersCollector(CurrentCollector):
         try:
             for batch in super().iterator():
                 yield batch
+                if self._has_lost_a_worker():  # TorchRL 0.14 would go on with the others.
+                    raise RuntimeError("A worker has ended.")
                 if self._outputs_changed():
                     return
                 self._publish()
@@ -171,6 +178,7 @@ class WorkersCollector(CurrentCollector):
         return {"policy_version": self.policy_version} if self._tracks_versions else {}
 
     def _load_counters(self, state: dict[str, Any]) -> None:
+        self._loads += 1
         if isinstance(version := state.get("policy_version"), int):
             self._versions = [version] * len(self._seats)
 

@@ -80,7 +80,7 @@ class DeviceCast(Transform):
         crossing = self.crossing
         if (side := crossing.simulator) is None or tensordict is None:
             return tensordict
-        tensordict = crossing.to_simulator(tensordict.copy(), untouched=crossing.undisturbed)
+        tensordict = crossing.to_simulator(tensordict, untouched=crossing.undisturbed)
         if tensordict.device != side.device:  # A batched env stacks this with its own output, which must agree.
             tensordict = with_leaves(tensordict, tensor_leaves(tensordict), side.device)
         if not tensordict.is_empty():

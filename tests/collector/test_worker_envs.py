@@ -43,7 +43,7 @@ def test_new_statistics_and_loaded_states_reach_the_workers():
     collector.load_state_dict(saved)
     batch = collector.next()
     assert batch["next", "observation"][..., 1].eq(10).all() and batch["action"].eq(policy.module.bias).all()
-    assert [collector.next() for _ in range(2)][-1]["collector", "traj_ids"].min().item() > 100
+    assert batch["collector", "traj_ids"].min().item() > 100
     make_collector(env, policy, frames_per_batch=4).load_state_dict(collector.state_dict())
     collector.shutdown()
 

@@ -3,8 +3,9 @@ import time
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, assert_acted_by, assert_on, linear_policy
+from kit import TUTORIAL, Wide, assert_acted_by, assert_on, linear_policy
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
+from torchrl.envs import SerialEnv
 
 from mps_transforms import SafeDeviceCast, make_collector, mps_ready
 
@@ -81,3 +82,15 @@ def test_start_collects_in_the_background_and_takes_new_weights(device, workers)
     collector.async_shutdown()
     assert_on(sample := buffer.sample())
     assert_acted_by(policy, sample)
+
+
+@pytest.mark.usefixtures("start_method")
+def test_workers_fill_a_storage_with_a_time_dimension():
+    buffer = buffer_of(lambda size: LazyTensorStorage(size, ndim=2))
+    collector = make_collector(
+        lambda: SerialEnv(2, Wide), replay_buffer=buffer, frames_per_batch=8, num_collectors=1, device=DEVICE
+    )
+    collector.next()
+    collector.shutdown()
+    assert_on(buffer.sample())
+    assert buffer[:].shape == (2, 4)
