@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -80,12 +81,8 @@ class Actor:
             memory = read_memory({key: self._copies[key] for key in given.snapshot.memory})
             write_memory(self._originals, Snapshot(memory=memory), given.snapshot)
         else:
-            write(
-                self._originals,
-                _CopyReader(self._copies, given.snapshot).read(given.copy),
-                given.snapshot,
-                given.device,
-            )
+            after = _CopyReader(self._copies, given.snapshot).read(given.copy)
+            write(self._originals, after, given.snapshot, given.device)
             self._given = None
         self._lent = False
 
@@ -102,10 +99,7 @@ class _LocalReader(Reader):
     def pickled(self, value: Any) -> Any:
         try:
             return super().pickled(value)
-        except (
-            TypeError,
-            ValueError,
-        ):  # Python can't copy it. If acting does reach the device through it, that says so.
+        except (TypeError, ValueError):  # Python can't copy it. If acting reaches the device through it, that is named.
             return self.share(value)
 
 
@@ -131,8 +125,14 @@ class _CopyReader(_LocalReader):
     def shares(self, value: Any) -> bool:
         if id(value) in self._given.shared or self.is_known(value):
             return not self.is_known(value)
-        views_shared_memory = is_dense(value) and id(value.untyped_storage()) in self._given.shared
-        return views_shared_memory or not graph.reaches(value, self._belongs_on_the_device)
+        if is_dense(value):
+            return id(value.untyped_storage()) in self._given.shared
+        return not graph.reaches(value, self._belongs_on_the_device) or id(value) in self._inside_what_is_shared
+
+    @functools.cached_property
+    def _inside_what_is_shared(self) -> set[int]:
+        """Acting may put one new object both there and in the policy, and it must remain one."""
+        return {id(node) for level, _ in graph.levels(list(self._given.shared.values())) for node in level}
 
     def is_place(self, value: str | torch.device, name: Any) -> bool:
         return self.is_known(value) or (value == CPU and id(value) not in self._given.shared)

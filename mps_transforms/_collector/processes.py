@@ -96,6 +96,11 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
         self._revive()
         super().reset(reset_idx)
 
+    def _count_update(self, workers: Sequence[int]) -> None:
+        super()._count_update(workers)
+        if len(workers) == self.num_workers:
+            MultiCollector.increment_version(self)  # The tracker may be the user's own.
+
     def _counters(self) -> dict[str, Any]:
         return super()._counters() | _upstream.process_counters(self)
 
@@ -129,4 +134,4 @@ class AsyncWorkers(_ProcessCollector, MultiAsyncCollector):
 
 def _shut_down(reference: weakref.ref[_ProcessCollector]) -> None:
     if (collector := reference()) is not None:
-        collector.shutdown(close_env=False, raise_on_error=False)
+        collector.shutdown(raise_on_error=False)

@@ -178,6 +178,18 @@ def test_what_was_on_the_cpu_stays_there():
     assert policy.row.fill_(3).is_cpu and policy.table.tolist() == [0, 3]
 
 
+def test_a_new_object_that_acting_also_puts_in_a_shared_list_remains_one():
+    def act(self, x):
+        if not self.episodes:
+            self.current = []
+            self.episodes.append(self.current)
+        self.current.append(x)
+
+    policy, actor = Stateful(act, episodes=[]), Actor()
+    acted(acted(policy, actor), actor)
+    assert policy.current is policy.episodes[0] and len(policy.current) == 2
+
+
 def test_an_edit_made_while_acting_is_kept_beside_what_acting_changed():
     policy = Stateful(lambda self, x: setattr(self, "calls", self.calls + 1), calls=0, gain=1)
     actor = Actor()
