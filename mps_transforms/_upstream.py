@@ -181,7 +181,7 @@ def is_saving_a_checkpoint() -> bool:
 
 
 def _frames() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
 
 
 def dispatch_table() -> str:

@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -14,19 +15,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 multiprocessing.set_start_method("spawn", force=True)  # The macOS default.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C, and so would its children.
-
-
-STARTED = []
-
-
-def note_process(event, arguments):
-    """A forked child, or a program of this environment. A library's look-ups, such as `ldconfig`, take no time."""
-    spawns = event == "open" and sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_spawn_posix"
-    if spawns or event == "os.fork" or (event == "subprocess.Popen" and sys.prefix in str(arguments[1])):
-        STARTED.append(event)
-
-
-sys.addaudithook(note_process)
 
 
 def pytest_configure(config):
@@ -70,12 +58,18 @@ def device_rules(request):
 
 
 @pytest.fixture(autouse=True)
-def no_unmarked_process(request):
-    """Keep `make quick` true to its word."""
-    STARTED.clear()
-    yield
-    if STARTED and request.config.option.markexpr == "not processes":
+def no_unmarked_process(request, monkeypatch):
+    """Keep `make quick` true to its word. A library's look-ups, such as `ldconfig`, are no programs of ours."""
+
+    def refuse(*arguments):
         pytest.fail("This test starts a process. Mark it `processes`.")
+
+    def start(self, command, *arguments, popen=subprocess.Popen.__init__, **options):
+        return refuse() if sys.prefix in str(command) else popen(self, command, *arguments, **options)
+
+    if request.config.option.markexpr == "not processes":
+        monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", refuse)
+        monkeypatch.setattr(subprocess.Popen, "__init__", start)
 
 
 @pytest.fixture

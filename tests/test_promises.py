@@ -91,6 +91,13 @@ def test_saved_state_dicts_load():
     assert collector.state_dict()["frames"] == 8
 
 
+def test_statistics_that_a_torchrl_checkpoint_holds_as_bits_load():
+    env = mps_ready("Pendulum-v1", device=DEVICE, normalize=True, stats_frames=2)
+    ones = {"float64_bits": torch.full((3,), 0x3FF0000000000000, device=DEVICE)}
+    env.load_state_dict(env.state_dict() | {"transforms.0.loc": ones, "transforms.0.scale": ones})
+    assert env.transform[0].loc.tolist() == env.transform[0].scale.tolist() == [1, 1, 1]
+
+
 def resume(folder, content, *arguments):
     (folder / "checkpoint.pt").write_bytes(content)
     return main(["ppo", "--resume", "--device", NAME, "--out", str(folder), *arguments])

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ from device import CPU, DEVICE
 from kit import Wide
 from tensordict import TensorDict
 from torchrl import envs
-from torchrl.collectors import Collector, MultiCollector
+from torchrl.checkpoint import Checkpoint
+from torchrl.collectors import BaseCollector, Collector, MultiCollector
 from torchrl.data import Bounded, ReplayBuffer
 from torchrl.modules import LSTMModule, RandomPolicy
 
@@ -216,3 +218,46 @@ def test_rays_cloud_queries_start_only_in_the_api_server_that_is_left_out():
     assert "UsageStatsHead" in inspect.getsource(services.start_api_server)
     with _upstream.ray_on_loopback():
         assert services.get_node_ip_address() == "127.0.0.1"
+
+
+def test_a_copy_of_a_locked_tensordict_must_not_share_these():
+    data = TensorDict(a={"b": torch.ones(1)}).lock_()
+    data.flatten_keys()
+    assert set(vars(data["a"])).union(vars(data)) - set(data.__getstate__()) <= set(_upstream.TENSORDICT_CACHES)
+    assert vars(data)["_cache"] and TensorDict._cache is None
+
+
+def test_our_iterator_makes_the_choice_that_torchrls_makes():
+    source = inspect.getsource(BaseCollector.__iter__)
+    known = {
+        "_iteration_started",
+        "trajs_per_batch",
+        "replay_write_mode",
+        "iterator",
+        "_iter_by_trajectories",
+        "shutdown",
+    }
+    assert set(re.findall(r"self\.(\w+)", source)) <= known
+
+
+def test_a_checkpoint_is_recognised_while_it_saves(tmp_path):
+    class Asked(torch.nn.Module):
+        def state_dict(self):
+            self.answer = _upstream.is_saving_a_checkpoint()
+            return {"value": torch.ones(1)}
+
+    Checkpoint(asked=(asked := Asked())).save(tmp_path / "saved")
+    assert asked.answer and not _upstream.is_saving_a_checkpoint()
+
+
+def test_torchrls_threads_are_told_from_a_users():
+    def note(data):
+        jobs.append(_upstream.background_job())
+        return data
+
+    jobs, buffer = [], ReplayBuffer(batch_size=1, prefetch=1)
+    buffer.append_transform(note).extend([TensorDict(a=1)])
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(buffer.sample).result()
+    buffer.sample()
+    assert jobs[:2] == [None, "ReplayBuffer._sample"]

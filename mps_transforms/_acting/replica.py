@@ -144,9 +144,8 @@ class _Writer:
         old, merged = getattr(before, "entries", {}), {}
         for name, value in part.entries.items():
             own = name if type(name) is str else self._resolve(name)
-            merged[own] = (
-                current[own] if name in old and old[name] == value and own in current else self._resolve(value)
-            )
+            kept = name in old and old[name] == value and own in current
+            merged[own] = current[own] if kept else self._resolve(value)
         removed = {self._lookup(name) for name in old if name not in part.entries}
         return merged | {name: value for name, value in current.items() if name not in merged and name not in removed}
 
@@ -154,22 +153,18 @@ class _Writer:
         """An entry's name in the earlier snapshot, whose objects may be gone from this one."""
         if type(name) is tuple:
             return tuple(map(self._lookup, name))
-        return (
-            self.objects.get(name.key)
-            if type(name) is Link
-            else self.since.shared[name]
-            if type(name) is Shared
-            else name
-        )
+        if type(name) is Link:
+            return self.objects.get(name.key)
+        return self.since.shared[name] if type(name) is Shared else name
 
     def _unpickle(self, part: Pickled) -> Any:
         return _LinkedUnpickler(part.data, [self._resolve(link) for link in part.links]).load()
 
     def _place(self, key: int, part: Place) -> str | torch.device:
+        if key in self.objects:
+            return self.objects[key]
         # A new object, by whose identity a reader tells it from any other mention of this device.
-        return self.objects.get(key) or (
-            "".join(list(str(self.device))) if part.cls is str else torch.device(str(self.device))
-        )
+        return "".join(list(str(self.device))) if part.cls is str else torch.device(str(self.device))
 
 
 class _LinkedUnpickler(pickle.Unpickler):

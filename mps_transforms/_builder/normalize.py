@@ -49,9 +49,8 @@ def with_normalisers(
         if not seen:
             raise unknown_key("normalize", key, final)
         index = _origin(key, copies, stages, max(front, seen[0]), seen[-1])
-        if keys is None and (
-            key in state_keys or not any(stages[i][key].is_vector for i in (index, -1) if key in stages[i])
-        ):
+        is_vector = any(stages[i][key].is_vector for i in (index, -1) if key in stages[i])
+        if keys is None and (key in state_keys or not is_vector):
             continue
         if key in state_keys:
             raise ValueError(

@@ -108,9 +108,8 @@ class ReadyEnv(CastEnv):
 
     def _new_cast(self, device: DeviceLike | None = None) -> DeviceCast:
         cast = self.transform.cast
-        return cast_to(
-            cast.device if device is None else device, cast.in_keys if isinstance(cast, KeyedDeviceCast) else None
-        )
+        keys = cast.in_keys if isinstance(cast, KeyedDeviceCast) else None
+        return cast_to(cast.device if device is None else device, keys)
 
     def __repr__(self) -> str:
         parts = indent(f"env={self.base_env},\ntransform={self.transform}", " " * 4)

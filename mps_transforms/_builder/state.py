@@ -32,13 +32,18 @@ def portable(state: Any) -> Any:
 
 def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
     """`transform.state_dict()` on the CPU, less recent frames: they fit one batch size, and none before a reset."""
+    state = _state_of(transform, **kwargs)
+    return _with_leaves(state, _as_bits) if _upstream.is_saving_a_checkpoint() else state
+
+
+def _state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
     state = transform.state_dict(**kwargs | {"keep_vars": True})
     for name, value in list(state.items()):
         if _upstream.holds_recent_frames(name):
             del state[name]
         elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             state[name] = conform(value.detach(), value.dtype, CPU)
-    return _with_leaves(state, _as_bits) if _upstream.is_saving_a_checkpoint() else state
+    return state
 
 
 def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
@@ -61,7 +66,7 @@ def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = Tr
 
 def learnt_states(transforms: list[Transform]) -> dict[Transform, dict[str, Any]]:
     """The state of each of `transforms` that has one and can load it, which a `Hash` can't."""
-    return {each: state for each in transforms if not isinstance(each, Hash) and (state := state_of(each))}
+    return {each: state for each in transforms if not isinstance(each, Hash) and (state := _state_of(each))}
 
 
 def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:

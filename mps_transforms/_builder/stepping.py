@@ -39,9 +39,8 @@ class CastEnv(TransformedEnv):
 
     def fake_tensordict(self) -> TensorDictBase:
         fake = super().fake_tensordict()
-        if (
-            self.transform.cast.device.type == "mps"
-        ):  # A stock collector uploads this without blocking, and then drops it.
+        # A stock collector uploads this without blocking, and then drops it.
+        if self.transform.cast.device.type == "mps":
             keep_until_wait(leaf for leaf in tensor_leaves(fake).values() if leaf.is_cpu)
         return fake
 

@@ -99,7 +99,8 @@ def take_devices(kwargs: dict[str, Any], count: int) -> dict[str, torch.device]:
                 f"{name} lists {sorted(map(str, named))}, and all workers act on the CPU and deliver to one device. "
                 "Name one device."
             )
-        devices.update(dict.fromkeys([name], *named) if named else {})
+        if named:
+            devices[name] = named.pop()
     return devices
 
 

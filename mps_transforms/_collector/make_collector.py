@@ -76,12 +76,10 @@ def make_collector(
     functions = arguments.take_env_functions(kwargs, env, count)
     owners = _owners(arguments.for_each("env", env, count), functions, devices, backend.workers)
     learner = devices.get("device") or _device_of(owners[0])
-    acting = {
-        owner: _acting_env(
-            owner, [p for p, o in zip(policies, owners, strict=True) if o is owner], acts_on or learner, kwargs
-        )
-        for owner in dict.fromkeys(owners)
-    }
+    acting: dict[TransformedEnv, ActingEnv] = {}
+    for owner in dict.fromkeys(owners):
+        its_policies = [each for each, its_owner in zip(policies, owners, strict=True) if its_owner is owner]
+        acting[owner] = _acting_env(owner, its_policies, acts_on or learner, kwargs)
     stored_on = CPU if "replay_buffer" in kwargs else devices.get("storing_device", learner)
     if "mps" in (stored_on.type, (acts_on or learner).type):
         frames = kwargs["frames_per_batch"]

@@ -35,13 +35,9 @@ class LocalCollector(CurrentCollector, Collector):
         self._undo: list[Callable[[], Any]] = []
         self._cut_short = False
         _limit_episodes(env, kwargs.pop("max_frames_per_traj", None))
-        # Steps from the device come down as one batch, and are added one by one from there.
-        on_device = env.transform.cast.device != CPU
-        self._adds_steps = (
-            on_device and kwargs.get("replay_buffer") is not None and not kwargs.pop("extend_buffer", True)
-        )
-        if self._adds_steps:
-            self._ignore_rb = True
+        self._adds_steps = env.transform.cast.device != CPU and _adds_each_step(kwargs)
+        if self._adds_steps:  # They come down as one batch, and are added one by one from there.
+            self._ignore_rb = kwargs["extend_buffer"] = True
         self.policy = policy = RandomActor(env) if policy is None else policy
         self._act(functools.partial(self._set_up, policy, kwargs))
         self._done_keys = self.env.done_keys
@@ -164,6 +160,11 @@ class LocalCollector(CurrentCollector, Collector):
     def _background_uses_device(self) -> bool:
         env = self._acting_env
         return uses_device(self.policy) or env.transform.cast.device != CPU or home_of(env.base_env) != CPU
+
+
+def _adds_each_step(kwargs: dict[str, Any]) -> bool:
+    by_trajectory = "trajs_per_batch" in kwargs or kwargs.get("replay_write_mode") == "trajectory"
+    return "replay_buffer" in kwargs and not kwargs.get("extend_buffer", True) and not by_trajectory
 
 
 def _counters_in(state: dict[str, Any]) -> dict[str, Any]:

@@ -89,11 +89,12 @@ class WorkersCollector(CurrentCollector):
             self._relaunch()
 
     def _relaunch(self) -> None:
-        counters = self._counters()
+        counters, edited = self._counters(), {name: getattr(self, name) for name in ("total_frames", "postproc")}
         self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
         try:
             self._launch()
         finally:
+            vars(self).update(edited)
             self._load_counters(counters)
 
     def _outputs_changed(self) -> bool:
