@@ -28,6 +28,9 @@ class Seat(NamedTuple):
 class WorkersCollector(CurrentCollector):
     """An exception during a batch ends the workers and leaves the env open. The next batch starts new workers."""
 
+    total_frames: float
+    postproc: Any
+
     def __init__(self, seats: Sequence[Seat], **kwargs: Any) -> None:
         self._seats, self._options = list(seats), kwargs
         self.policy = seats[0].policy
@@ -89,12 +92,12 @@ class WorkersCollector(CurrentCollector):
             self._relaunch()
 
     def _relaunch(self) -> None:
-        counters, edited = self._counters(), {name: getattr(self, name) for name in ("total_frames", "postproc")}
+        counters, total_frames, postproc = self._counters(), self.total_frames, self.postproc
         self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
         try:
             self._launch()
         finally:
-            vars(self).update(edited)
+            self.total_frames, self.postproc = total_frames, postproc
             self._load_counters(counters)
 
     def _outputs_changed(self) -> bool:

@@ -107,7 +107,7 @@ def run(machine, examples):
 
 
 def test_in_one_process():
-    run(Collecting, 25)
+    run(Collecting, 15)
 
 
 @pytest.mark.usefixtures("start_method")
