@@ -1,5 +1,6 @@
 """TorchRL on Apple Silicon in one line: `env = mps_ready(env)`."""
 
+from ._buffers.ready_buffer import ready_buffer
 from ._builder.mps_ready import mps_ready
 from ._builder.ready_env import ReadyEnv
 from ._collector.make_collector import make_collector
@@ -16,5 +17,6 @@ __all__ = [
     "diagnose",
     "make_collector",
     "mps_ready",
+    "ready_buffer",
     "watch_transfers",
 ]

@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
+import runpy
+import sys
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from types import FrameType
 from typing import Any
@@ -19,7 +21,8 @@ from unittest import mock
 
 import torch
 import torch._dynamo
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -163,6 +166,54 @@ def process_counters(collector: Any) -> dict[str, Any]:
 def prefetches(buffer: ReplayBuffer) -> bool:
     """Whether samples are made on other threads. The `prefetch` argument has no public attribute."""
     return buffer._prefetch
+
+
+def drop_prefetched(buffer: ReplayBuffer) -> None:
+    """Wait for the samples that are being prefetched, and forget them."""
+    while queue := vars(buffer).get("_prefetch_queue"):
+        queue.popleft().exception()
+
+
+def members(buffer: ReplayBuffer) -> Sequence[ReplayBuffer]:
+    """The buffers of an ensemble."""
+    return getattr(buffer, "_rbs", None) or ()
+
+
+def contents(storage: Any) -> Any:
+    """The tensors or the list that `storage` keeps its frames in, the unwritten ones too."""
+    return vars(storage).get("_storage")
+
+
+def set_contents(storage: Any, frames: Any) -> None:
+    """Replace what `contents` gives. No public call moves a storage."""
+    storage._storage = frames
+
+
+def sample_on_host(buffer: ReplayBuffer) -> None:
+    """Have `buffer` draw its indices with a CPU generator, and pin no memory, which fails on a Mac."""
+    buffer._pin_memory = False
+    if buffer._rng is not None and buffer._rng.device.type != "cpu":
+        buffer.set_rng(torch.Generator().manual_seed(buffer._rng.initial_seed()))
+
+
+def transform_sample(transforms: Sequence[Transform], data: Any) -> Any:
+    """`data` after `transforms`, run as a buffer runs them: on a plain tensor, none takes it for a keyword's value."""
+    is_tensordict = is_tensor_collection(data)
+    with _set_dispatch_td_nn_modules(is_tensordict):
+        for transform in transforms:
+            data = transform(data)
+    return data
+
+
+def is_asked_by_a_trainer() -> bool:
+    """Whether the property that calls this is being read by the constructor of one of TorchRL's trainers."""
+    asker = sys._getframe(2)
+    return asker.f_code.co_name == "__init__" and asker.f_globals["__name__"].startswith("torchrl.trainers.algorithms")
+
+
+def run_as_main(module: str, alter_argv: bool) -> None:
+    """What the interpreter calls for `python -m` and for a folder. The public `runpy` undoes `__main__` afterwards."""
+    runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
 
 
 def background_job() -> str | None:

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _upstream
 from .devices import CPU
+from .pytrees import brought_down
 from .simulator_side import SimulatorSide
 from .tensors import NARROW, check_size, may_be_infinite, move, narrow
 from .trees import KeySet, Path, flat_entries, key_of, tensor_leaves, with_leaves
@@ -93,8 +94,8 @@ class Crossing:
         The simulator gets actions and state that it may overwrite.
         """
         side = self.simulator
-        if side is None:  # In a replay buffer, what is written is left alone.
-            return data
+        if side is None:  # In a replay buffer, frames are kept on the CPU, in the dtypes that they come in.
+            return brought_down(data)
         if not (self.spans or side.widens or outputs) and data.device in (side.device, side.home, None):
             if type(data) is TensorDict and side.flat_inputs is not None:
                 for name in side.flat_inputs:

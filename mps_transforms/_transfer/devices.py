@@ -87,8 +87,8 @@ def claim_mps() -> None:
     if threading.current_thread() is not threading.main_thread() and (job := _upstream.background_job()):
         raise RuntimeError(
             f"mps supports one thread at a time, and TorchRL runs {job} in the background. With a prefetching replay "
-            "buffer, drop prefetch=, or take the cast out of the buffer and call it on each sample: "
-            "cast(buffer.sample()). Keep other background work on the CPU."
+            "buffer, write ready_buffer(buffer). For an Evaluator, call install() first. "
+            "Keep other background work on the CPU."
         )
 
 

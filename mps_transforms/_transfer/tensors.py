@@ -86,6 +86,8 @@ def conform(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def keep_until_wait(tensors: Iterable[Tensor]) -> None:
     """Keep `tensors` alive for an upload that other code starts and doesn't wait for."""
+    if _in_flight.full():  # Other code's waits release nothing, since they aren't seen.
+        _wait([torch.device("mps")])
     for tensor in tensors:
         _in_flight.hold(tensor)
 

@@ -155,7 +155,7 @@ class SafeDeviceCast(DeviceCast):
     """Narrow float64 and complex128 to float32 and complex64, then move everything to `device`.
 
     In an env, the simulator gets actions and state back on its own device and in its own dtype. In a replay buffer,
-    samples are moved and what is written is left alone.
+    samples are moved, and what is written comes down to the CPU.
 
     Args:
         device: Where the data goes. `None` means `mps`, else `cuda`, else the CPU.

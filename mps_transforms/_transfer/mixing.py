@@ -1,0 +1,14 @@
+"""Giving one of the user's objects another class, which is still its own by name and by `isinstance`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+
+@functools.cache
+def mixed(cls: type, before: type, *after: type) -> Any:
+    """A subclass of `cls` whose methods `before` overrides, and whose calls to `super()` reach `after`."""
+    bases = [before, *([] if any(issubclass(each, cls) for each in after) else [cls]), *after]
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "stock_class": cls}
+    return type(cls.__name__, tuple(bases), names)
