@@ -6,6 +6,9 @@ from ._builder.ready_env import ReadyEnv
 from ._collector.make_collector import make_collector
 from ._diagnosis.diagnose import diagnose
 from ._diagnosis.watch import watch_transfers
+from ._switch.install import install
+from ._switch.install import load_ipython_extension as load_ipython_extension
+from ._switch.install import unload_ipython_extension as unload_ipython_extension
 from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from ._transforms.norm import ObservationNorm
 
@@ -15,6 +18,7 @@ __all__ = [
     "ReadyEnv",
     "SafeDeviceCast",
     "diagnose",
+    "install",
     "make_collector",
     "mps_ready",
     "ready_buffer",

@@ -98,6 +98,12 @@ def batch_options(env: BatchedEnvBase) -> dict[str, Any]:
     return options
 
 
+def make_idle(cast: Transform) -> None:
+    """Have a `DeviceCastTransform` leave data on the CPU. Even then it would wait for the device twice a step."""
+    cast.device = torch.device("cpu")
+    cast._sync_device = cast._sync_orig_device_val = int
+
+
 def holds_recent_frames(name: str) -> bool:
     """Whether a state dict's entry is only what `CatFrames` or `TimeMaxPool` remembers of the episode."""
     return "_cat_buffers" in name or "_maxpool_buffer" in name

@@ -51,6 +51,12 @@ def code_mentions_mps(root: Any) -> bool:
     return False
 
 
+def methods_of(cls: type) -> Iterator[FunctionType]:
+    """The methods that the user has given `cls`, less `__init__`."""
+    for base in filter(is_users, cls.__mro__):
+        yield from (each for name, each in vars(base).items() if type(each) is FunctionType and name != "__init__")
+
+
 def _are_of_mps(cls: type, group: list[Any]) -> bool:
     if issubclass(cls, Tensor):
         return any(tensor.is_mps for tensor in group)
@@ -60,8 +66,7 @@ def _are_of_mps(cls: type, group: list[Any]) -> bool:
 def _functions_in(root: Any) -> Iterator[FunctionType]:
     for _, groups in graph.levels(root):
         yield from groups.get(FunctionType, ())
-        for base in {base for cls in groups if not graph.is_opaque(cls) for base in cls.__mro__ if is_users(base)}:
-            yield from (each for name, each in vars(base).items() if type(each) is FunctionType and name != "__init__")
+        yield from (method for cls in groups if not graph.is_opaque(cls) for method in methods_of(cls))
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:

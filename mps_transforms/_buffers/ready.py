@@ -85,16 +85,17 @@ class Ready(ReplayBuffer):
         return _blank, (self.stock_class,), self.__getstate__()
 
 
-def _writing(name: str) -> Callable[..., Any]:
-    def write(self: Ready, *args: Any, **kwargs: Any) -> Any:
-        if name in ("add", "extend") and follows_its_data(self):
-            self.route.declare(accelerator_of((args, kwargs)))
-        args, kwargs = brought_down((args, kwargs))
-        in_place = name == "__setitem__" and _goes_through_a_read(args[0])
-        with _read(self) if in_place else contextlib.nullcontext():
-            return getattr(super(Ready, self), name)(*args, **kwargs)
+def write_down(buffer: Ready, name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `stock`, which is the method `name` of a stock buffer, with its arguments on the CPU."""
+    if name in ("add", "extend") and follows_its_data(buffer):
+        buffer.route.declare(accelerator_of((args, kwargs)))
+    args, kwargs = brought_down((args, kwargs))
+    with _read(buffer) if name == "__setitem__" and _goes_through_a_read(args[0]) else contextlib.nullcontext():
+        return stock(buffer, *args, **kwargs)
 
-    return write
+
+def _writing(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: write_down(self, name, getattr(self.stock_class, name), *args, **kwargs)
 
 
 for _name in WRITES:

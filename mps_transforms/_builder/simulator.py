@@ -20,10 +20,21 @@ from .stepping import CastEnv
 _ON_DEVICE_LIBRARIES = ("Vmas", "Isaac", "Brax", "MJLab", "MujocoPlayground", "Genesis")
 
 
+class StandIn:
+    """An env that only passes on the data of `host`, which is the one to take apart."""
+
+    host: EnvBase
+
+
+def host_of(env: Any) -> Any:
+    """`env`, or the env that it stands in for."""
+    return env.host if isinstance(env, StandIn) else env
+
+
 def make_env(source: Any) -> EnvBase:
     """A TorchRL env from one, from a Gymnasium env or id, or from a function that makes any of those."""
     if isinstance(source, EnvBase):
-        return source
+        return host_of(source)
     if isinstance(source, str):
         return gymnasium_envs.from_id(source.strip())
     if gymnasium_envs.is_env(source):
@@ -42,6 +53,7 @@ def make_env(source: Any) -> EnvBase:
 
 def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
     """The simulator inside `env`, and its transforms from the innermost. A subclass with its own steps stays whole."""
+    env = host_of(env)
     if type(env) is TransformedEnv or isinstance(env, CastEnv):
         simulator, inner = unwrap(env.base_env)
         return simulator, inner + flatten(env.transform)
@@ -95,7 +107,7 @@ class OnHost:
         self.make = make if isinstance(make, CloudpickleWrapper | EnvCreator) else CloudpickleWrapper(make)
 
     def __call__(self, **kwargs: Any) -> EnvBase:
-        with _DevicesMeanCPU():
+        with DevicesMeanCPU():
             env = make_env(self.make(**kwargs))
             if isinstance(batch := unwrap(env)[0], BatchedEnvBase):
                 # Its members are built later, or in other processes, and so outside this block.
@@ -104,7 +116,7 @@ class OnHost:
         return env if _is_host(env.device) else env.to(CPU)
 
 
-class _DevicesMeanCPU(TorchFunctionMode):
+class DevicesMeanCPU(TorchFunctionMode):
     """Within the block, and on this thread only, PyTorch reads every accelerator's name as the CPU's."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, check, ppo
+from . import bench, check, ppo, run
 
-_COMMANDS = {"ppo": ppo, "check": check, "bench": bench}
+_COMMANDS = {"run": run, "ppo": ppo, "check": check, "bench": bench}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,17 +27,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    ours = len(words) if words[:1] != ["run"] else 3 if words[1:2] == ["-m"] else 2  # The rest is the program's.
+    args = parser.parse_args(words[:ours])
+    if args.command == "run":
+        if (status := _in_one_line(args)) == 0:
+            run.run_program(args.program, words[ours:], args.module)
+        return status
     importlib.import_module("gymnasium")  # Before the filter below, because importing it adds one of its own.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Gymnasium calls the tutorial's v4 env out of date.
-        try:
-            return _COMMANDS[args.command].run(args)
-        except KeyboardInterrupt:
-            return 130
-        except (ValueError, RuntimeError, OSError, ImportError) as error:
-            if os.environ.get("MPS_TRANSFORMS_TRACEBACK"):
-                raise
-            message = str(error) if "Traceback" in str(error) else " ".join(str(error).split())
-            print(f"mps-transforms {args.command}: {message}", file=sys.stderr)
-            return 1
+        return _in_one_line(args)
+
+
+def _in_one_line(args: argparse.Namespace) -> int:
+    try:
+        return _COMMANDS[args.command].run(args)
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
+        if os.environ.get("MPS_TRANSFORMS_TRACEBACK"):
+            raise
+        message = str(error) if "Traceback" in str(error) else " ".join(str(error).split())
+        print(f"mps-transforms {args.command}: {message}", file=sys.stderr)
+        return 1

@@ -65,9 +65,17 @@ class _Trial(Observer):
 
 
 def check_policy(
-    policy: Any, env: EnvBase | None, data: TensorDictBase | None, device: torch.device | None, for_mps: bool
+    policy: Any,
+    env: EnvBase | None,
+    data: TensorDictBase | None,
+    device: torch.device | None,
+    for_mps: bool,
+    raised: Exception | None = None,
 ) -> Iterator[Finding]:
-    """Try `policy` on `data`. With no `device`, it belongs on the accelerator that it or the env uses, if any."""
+    """Try `policy` on `data`, or explain what it has `raised` elsewhere.
+
+    With no `device`, it belongs on the accelerator that it or the env uses, if any.
+    """
     held = tensors_and_specs(policy, "policy")
     modules = {name: node for name, node in walk(policy, "policy") if isinstance(node, nn.Module)}
     owners = {
@@ -79,6 +87,7 @@ def check_policy(
     device = device or next((leaf.device for leaf in leaves.values() if home == CPU and not leaf.is_cpu), home)
 
     trial = _Trial()
+    trial.error = raised
     findings: list[Finding] = []
     if env is not None and data is not None:
         findings += _check_inputs(policy, env, data, device if weights else None)

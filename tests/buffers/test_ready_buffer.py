@@ -259,7 +259,9 @@ def test_it_pickles_saves_and_loads(reopen, prefetch, tmp_path):
 def test_a_collector_fills_it(workers):
     storage = rl.LazyTensorStorage(100, shared_init=bool(workers))
     buffer = ready_buffer(rl.TensorDictReplayBuffer(storage=storage, batch_size=4, shared=bool(workers)), DEVICE)
-    with collecting(ready(), linear_policy(), replay_buffer=buffer, total_frames=8, num_collectors=workers) as collector:
+    with collecting(
+        ready(), linear_policy(), replay_buffer=buffer, total_frames=8, num_collectors=workers
+    ) as collector:
         assert list(collector) == [None, None]
     assert len(buffer) == 8
     assert_on(buffer.sample())

@@ -1,0 +1,118 @@
+"""Run a TorchRL program on mps with no edit, as python would run it."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import builtins
+import gc
+import importlib.machinery
+import linecache
+import os
+import pkgutil
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import _upstream
+from .._diagnosis.errors import add_note
+from .._switch.install import install
+from .._switch.record import record
+from .._transfer.devices import why_no_mps
+
+_USAGE = "%(prog)s (SCRIPT | -m MODULE) [ARGS ...]"
+_CHOOSES_A_DEVICE = r"cuda\.is_available\(", r"""device\w*\b[^#]*[=(]\s*["'](cpu|cuda)"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = _USAGE
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("program", metavar="SCRIPT | MODULE", help="all that follows it is the program's own")
+
+
+def run_program(program: str, arguments: list[str], is_module: bool) -> None:
+    """Become the program. Its errors go on to the interpreter, which gives the traceback and the exit status."""
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    sys.argv = ["-m" if is_module else program, *arguments]
+    path = os.path.abspath(program)
+    is_folder = not is_module and pkgutil.get_importer(path) is not None
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    if is_folder or not sys.flags.safe_path:
+        sys.path.insert(0, os.getcwd() if is_module else path if is_folder else str(Path(path).resolve().parent))
+    folder = Path(sys.path[0])
+    sys.excepthook = _without_our_frames(sys.excepthook)
+    register_optimizer_step_pre_hook(_note_training)
+    try:
+        if is_module or is_folder:
+            _upstream.run_as_main(program if is_module else "__main__", alter_argv=is_module)
+        else:
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    except SystemExit as leaving:
+        if not leaving.code:
+            atexit.register(_say_if_unused, folder)
+        elif leaving.__context__ is not None and (note := add_note(leaving.__context__)):
+            print(note, file=sys.stderr)  # Hydra has printed the error itself.
+        raise
+    atexit.register(_say_if_unused, folder)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Check what can be refused in one line, and put the hooks in place."""
+    if not args.module and not os.path.exists(args.program):
+        hint = "Leave python out: mps-transforms run SCRIPT." if "python" in args.program else "For a module, use -m."
+        raise FileNotFoundError(f"There is no file {args.program!r}. {hint}")
+    install()
+    return 0
+
+
+def _without_our_frames(report: Callable[..., Any]) -> Callable[..., None]:
+    def trimmed(kind: type, error: BaseException, traceback: Any) -> None:
+        ours = traceback
+        while ours is not None and ours.tb_frame.f_code is not run_program.__code__:
+            ours = ours.tb_next
+        traceback = traceback if ours is None else ours.tb_next
+        report(kind, error.with_traceback(traceback), traceback)
+
+    return trimmed
+
+
+def _note_training(optimizer: torch.optim.Optimizer, *args: Any) -> None:
+    if any(group["params"] and group["params"][0].is_mps for group in optimizer.param_groups):
+        record.note("network", optimizer)
+
+
+def _say_if_unused(folder: Path) -> None:
+    if record.kinds.value or any(issubclass(type(each), torch.Tensor) and each.is_mps for each in gc.get_objects()):
+        return
+    if (reason := why_no_mps()) is not None:
+        advice = f"It can't here: {reason}."
+    elif (line := next(_device_lines(folder), None)) is not None:
+        advice = f"To use it, set the device to torch.device('mps') in\n  {line}"
+    else:
+        advice = "To use it, set the program's device to 'mps', in its settings or its code."
+    print(f"mps-transforms: this program never used mps. {advice}", file=sys.stderr)
+
+
+def _device_lines(folder: Path) -> Iterator[str]:
+    """The lines of the program's own modules that choose a device, the likeliest first."""
+    files = [
+        vars(module).get("__file__") for module in (sys.modules["__main__"], *sys.modules.copy().values()) if module
+    ]
+    own = [
+        file for file in files if file and Path(file).resolve().is_relative_to(folder) and "site-packages" not in file
+    ]
+    for pattern in _CHOOSES_A_DEVICE:
+        for file in dict.fromkeys([*filter(None, files[:1]), *own]):
+            for number, line in enumerate(linecache.getlines(file), 1):
+                if re.search(pattern, line.partition("#")[0]):
+                    yield f"{file}:{number}: {line.strip()}"

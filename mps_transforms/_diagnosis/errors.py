@@ -1,0 +1,68 @@
+"""The cause of an error that a program has met on `mps`, and the repair, as a note on that error."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torchrl.objectives import LossModule
+
+from .policy_checks import check_policy
+from .report import Finding
+
+_HEADING = "mps-transforms found the likely cause:"
+_KNOWN = {
+    "float64": (
+        r"MPS.*float64",
+        "This line puts float64 on mps, which has none. NumPy arrays are float64 by default.",
+        "x = x.float()  # On the CPU, before the move. For a tensordict: SafeDeviceCast('mps')(data).",
+    ),
+    "no-kernel": (
+        r"not currently implemented for the MPS",
+        "This line runs an operator for which PyTorch has no MPS kernel.",
+        "y = operator(x.cpu()).to(x.device)  # Or start Python with PYTORCH_ENABLE_MPS_FALLBACK=1.",
+    ),
+    "device": (
+        r"(?i)mps.*\bcpu\b|\bcpu\b.*mps|mps:0 device type tensor to numpy|allocated on MPS",
+        "This line mixes tensors on mps with tensors or arrays on the CPU.",
+        "x = x.to(y.device)  # Or x.cpu(), for NumPy. The state of an env's transforms is on the CPU.",
+    ),
+    "cuda": (
+        r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs",
+        "This line calls CUDA, which a Mac doesn't have.",
+        "device = torch.device('mps')  # And torch.accelerator in place of torch.cuda.",
+    ),
+}
+
+
+def add_note(error: BaseException) -> str | None:
+    """Add to `error` what is known of its cause, once, and return that."""
+    if any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ())):
+        return None
+    kind = next((kind for kind, (pattern, *_) in _KNOWN.items() if re.search(pattern, str(error))), None)
+    if kind is None or not isinstance(error, Exception):
+        return None
+    findings = list(_in_the_policy(error)) or [Finding(kind, _users_line(error), *_KNOWN[kind][1:])]
+    error.add_note(note := "\n".join([_HEADING, *map(str, findings)]))
+    return note
+
+
+def _in_the_policy(error: Exception) -> Iterator[Finding]:
+    """What `diagnose` finds in the outermost network that was at work."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    policy = next((o for o in owners if isinstance(o, TensorDictModuleBase) and not isinstance(o, LossModule)), None)
+    with contextlib.suppress(Exception):  # Nothing may hide the program's own error.
+        for found in check_policy(policy, None, None, torch.device("mps"), False, error) if policy is not None else ():
+            if found.where.startswith("policy."):
+                where = f"{found.where}, where policy is the {type(policy).__name__}"
+                yield Finding(found.kind, where, found.cause, found.repair)
+
+
+def _users_line(error: Exception) -> str:
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [each for each in frames if not re.search(r"site-packages|mps_transforms|^<", each[0].f_code.co_filename)]
+    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in reversed(own or frames)), "the program")

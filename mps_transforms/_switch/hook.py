@@ -1,0 +1,38 @@
+"""One patched method of another library."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Hook(NamedTuple):
+    """`owner.name` calls `handler` with the stock function and then its own arguments."""
+
+    owner: Any
+    name: str
+    handler: Callable[..., Any]
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        original, stock = vars(self.owner)[self.name], getattr(self.owner, self.name)
+
+        @functools.wraps(stock)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return self.handler(stock, *args, **kwargs)
+
+        setattr(self.owner, self.name, staticmethod(hooked) if isinstance(original, staticmethod) else hooked)
+        try:
+            yield
+        finally:
+            setattr(self.owner, self.name, original)
+
+
+def overriding(root: type, name: str) -> list[type]:
+    """Those of `root` and its subclasses in TorchRL that define `name` themselves."""
+    found = [root]
+    for cls in found:
+        found += [each for each in type.__subclasses__(cls) if each not in found]
+    return [cls for cls in found if name in vars(cls) and cls.__module__.startswith("torchrl.")]

@@ -1,0 +1,35 @@
+"""Hooks that give a `Trainer`'s loss module its data. TorchRL leaves that on the storage's device (pytorch/rl#4366)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchrl.trainers import Trainer
+
+from .._acting.mentions import is_mps
+from .._transfer.devices import device_of
+from .._transfer.pytrees import sent, tensors_in
+from .hook import Hook
+from .record import record
+
+
+def hooks() -> Iterator[Hook]:
+    yield Hook(Trainer, "optim_steps", _optimise)
+    yield Hook(Trainer, "_process_optim_batch_hook", _sample)
+
+
+def _optimise(stock: Callable[..., Any], trainer: Trainer, batch: Any, **kwargs: Any) -> Any:
+    return stock(trainer, _for_the_loss(trainer, batch), **kwargs)
+
+
+def _sample(stock: Callable[..., Any], trainer: Trainer, batch: Any) -> Any:
+    return _for_the_loss(trainer, stock(trainer, batch))
+
+
+def _for_the_loss(trainer: Trainer, data: Any) -> Any:
+    device = device_of(trainer.loss_module)
+    if device is None or not is_mps(device) or all(tensor.is_mps for tensor in tensors_in(data)):
+        return data
+    record.note("trainer", trainer)
+    return sent(data, device)

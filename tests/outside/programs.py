@@ -1,0 +1,110 @@
+"""Run the programs of a pytorch/rl checkout on the CPU, on stock `mps` and under `run`, and print a table."""
+
+import argparse
+import ast
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ON_MPS = HERE.parent / "softmps" / "run"
+TABLE = tomllib.loads((HERE / "programs.toml").read_text())
+QUIET = {"SDL_VIDEODRIVER": "dummy", "MPLBACKEND": "agg", "WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1"}
+SECONDS = 240
+
+
+def with_lines(source, lines):
+    """`source` with new values in the first assignment to each of `lines`, and every line where it was."""
+    rows = source.splitlines(keepends=True)
+    assignments = sorted((n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Assign)), key=lambda n: n.lineno)
+    for name, value in lines.items():
+        node = next(each for each in assignments if ast.unparse(each.targets[0]) == name)
+        blank = ["\n"] * (node.end_lineno - node.lineno)
+        rows[node.lineno - 1 : node.end_lineno] = [f"{' ' * node.col_offset}{name} = {value}\n", *blank]
+    return "".join(rows)
+
+
+def run(checkout, path, way, log):
+    """The outcome of one program in one way, as a cell of the table."""
+    entry, device = TABLE["programs"][path], "cpu" if way == "cpu" else "mps"
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(shutil.copytree((checkout / path).parent, Path(folder, "copy")), Path(path).name)
+        lines = {name: value.format(device=device) for name, value in entry.get("lines", {}).items()}
+        script.write_text(with_lines(script.read_text(), lines))
+        settings = entry.get("settings", "").format(**TABLE["shared"], device=device).format(device=device).split()
+        report = Path(folder, "counts.json")
+        start = [sys.executable] if way == "cpu" else [ON_MPS, sys.executable, HERE / "probe.py", report, way]
+        variables = os.environ | QUIET | {"OMP_NUM_THREADS": "1", "HYDRA_FULL_ERROR": "1", "TMPDIR": folder}
+        with log.open("w") as output:
+            options = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL, "start_new_session": True}
+            process = subprocess.Popen([*start, script, *settings], cwd=folder, env=variables, **options)
+            try:
+                status = process.wait(SECONDS)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                return f"no end in {SECONDS} s"
+        return failure(log.read_text(errors="replace")) if status else success(report)
+
+
+def failure(output):
+    errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", output, re.M) or ["an error"]
+    places = re.findall(r'File ".*/copy/(.*)", line (\d+)', output)
+    known = {"float64": "float64", "two devices": "same device|mps:0 and cpu", "a device tensor in a worker": "on CPU"}
+    cause = next((name for name, text in known.items() if re.search(text, " ".join(errors))), errors[-1][:70])
+    return f"fails: {cause}" + "".join(f" (`{file}:{line}`)" for file, line in places[-1:])
+
+
+def success(report):
+    counts = json.loads(report.read_text()) if report.exists() else {}
+    if counts and not counts["kernels"]:
+        return "runs, on the CPU"
+    faults = {"a race": ("races", "orphans"), "a second thread": ("off_thread",)}
+    found = [f"**{fault}**" for fault, names in faults.items() if any(map(counts.get, names))]
+    return ", ".join(
+        ["runs", *(f"{each:,} waits" if each != 1 else "1 wait" for each in counts.get("batch_waits", ())), *found]
+    )
+
+
+def row(args, path):
+    cells = {}
+    for way in ("cpu", "stock", "run"):
+        name = args.out / f"{path.partition('/')[2].replace('/', '.')}.{way}"
+        if (way == "stock" and TABLE["programs"][path].get("idle")) or cells.get("cpu", "runs") != "runs":
+            cells[way] = ""
+            continue
+        if not (args.keep and way in args.keep and name.exists()):
+            name.write_text(run(args.checkout, path, way, name.with_name(f"{name.name}.log")))
+        cells[way] = name.read_text()
+    short = path.removeprefix("sota-implementations/").replace("sphinx-tutorials/", "")
+    return f"| `{short}` | {' | '.join(cells.values())} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--only", default="", help="a pattern for the programs' paths")
+    parser.add_argument("--keep", nargs="*", choices=["cpu", "stock", "run"], help="reuse these earlier outcomes")
+    parser.add_argument("--out", type=Path, default=Path("runs/programs"), help="where each run's output goes")
+    args = parser.parse_args()
+    if not (args.checkout / "sota-implementations").is_dir():
+        parser.error(f"{args.checkout} is no checkout of pytorch/rl")
+    args.out.mkdir(parents=True, exist_ok=True)
+    print("| Program | CPU | Stock on `mps` | Under `run` |\n| --- | --- | --- | --- |")
+    rows = []
+    with ThreadPoolExecutor(2) as pool:
+        for line in pool.map(lambda path: row(args, path), [p for p in TABLE["programs"] if re.search(args.only, p)]):
+            print(line, flush=True)
+            rows.append(line.split(" | "))
+    return any(cpu == "runs" and (not ours.startswith("runs") or "**" in ours) for _, cpu, _, ours in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
