@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_acting": 4, "_collector": 5, "_diagnosis": 5, "_cli": 6}
+LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_acting": 4}
+LAYERS |= {"_collector": 5, "_buffers": 5, "_diagnosis": 6, "_switch": 7, "_cli": 8}
 
 
 def modules(folder):

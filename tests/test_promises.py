@@ -33,6 +33,8 @@ SIGNATURES = {
     "ReadyEnv.init_stats": f"(self, num_iter=1000, {STATS})",
     "SafeDeviceCast.__init__": "(self, device=None)",
     "diagnose": "(env, policy=None, *, device=None, replay_buffer=None)",
+    "install": "()",
+    "ready_buffer": "(buffer, device=None)",
     "make_collector": "(env, policy=None, *, act_on='cpu', **collector_kwargs)",
     "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000)",
     "watch_transfers": "()",

@@ -21,12 +21,14 @@ from torchrl.data import Bounded, ReplayBuffer
 from torchrl.modules import LSTMModule, RandomPolicy
 
 from mps_transforms import ObservationNorm, _upstream
+from mps_transforms._buffers.ready import Ready
 from mps_transforms._builder.pipeline import Pipeline
 from mps_transforms._builder.stepping import CastEnv
 from mps_transforms._collector.on_ray import RayWorkers
 from mps_transforms._collector.processes import SyncWorkers
 from mps_transforms._collector.single import LocalCollector
 from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
+from mps_transforms._switch.background import _FollowingEvaluator
 from mps_transforms._transforms.casts import DeviceCast
 
 # The private names that each subclass overrides, calls or sets. An override of a name that is gone would never run.
@@ -39,16 +41,23 @@ INHERITED = {
     CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done _cache",
     LocalCollector: "_update_traj_ids _frames _iter _ignore_rb",
     SyncWorkers: "_frames _iter _traj_pool",
+    Ready: "_sample _transform",
+    _FollowingEvaluator: "_prepare_weights_dict",
     RayWorkers: "_weight_sync_initialized",
 }
 PACKAGE = Path(_upstream.__file__).parent
+
+
+def source_of(cls):
+    """A replay buffer's `__module__` names its package, not its file."""
+    return inspect.getsource(inspect.getmodule(cls.__init__) if cls is ReplayBuffer else cls)
 
 
 @functools.cache
 def upstream_names(ours):
     """The attributes that the bases of a class of ours have, or give their instances."""
     bases = [base for base in ours.__mro__ if base.__module__.startswith(("torch", "tensordict"))]
-    assigned = re.findall(r"self\.(\w+)|__setattr__\(\"(\w+)", "".join(map(inspect.getsource, bases)))
+    assigned = re.findall(r"self\.(\w+)|__setattr__\(\"(\w+)", "".join(map(source_of, bases)))
     return {name for names in (*assigned, *map(dir, bases)) for name in names}
 
 

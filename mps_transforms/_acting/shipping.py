@@ -70,6 +70,25 @@ class Receiver:
         return policy
 
 
+class Relay:
+    """Passes a policy from the thread that may use the device to one that may not."""
+
+    def __init__(self, policy: Any) -> None:
+        self._sender, self._receiver = Sender(), Receiver()
+        self._taken, self._copy = b"", None
+        self.post(policy)
+
+    def post(self, policy: Any) -> None:
+        """Leave `policy` as it is now for the other thread."""
+        self._posted = self._sender.pack(policy)
+
+    def latest(self) -> Any:
+        """The copy on the CPU, as it was last posted."""
+        if (posted := self._posted) is not self._taken:
+            self._copy, self._taken = self._receiver.unpack(posted), posted
+        return self._copy
+
+
 def dumps(value: Any, what: str) -> bytes:
     """`value` pickled for a worker, which gets on the CPU whatever is on the device."""
     try:

@@ -95,7 +95,7 @@ def _origin(key: NestedKey, transforms: list[Transform], stages: list[_Stage], f
     """The position just after the last transform that makes `key` from other keys or makes it floating-point."""
     for index in range(last, first, -1):
         maker, before, after = transforms[index - 1], stages[index - 1].get(key), stages[index].get(key)
-        from_others = key in maker.out_keys and list(maker.in_keys) != list(maker.out_keys)
+        from_others = key in (maker.out_keys or ()) and list(maker.in_keys) != list(maker.out_keys)
         if after is not None and (before is None or from_others or after.is_float != before.is_float):
             return index
     return first

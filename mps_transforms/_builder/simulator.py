@@ -25,6 +25,11 @@ class StandIn:
 
     host: EnvBase
 
+    @property
+    def bridge(self) -> EnvBase:
+        """An ordinary env that gives the same data."""
+        raise NotImplementedError
+
 
 def host_of(env: Any) -> Any:
     """`env`, or the env that it stands in for."""

@@ -92,7 +92,7 @@ def _note_training(optimizer: torch.optim.Optimizer, *args: Any) -> None:
 
 
 def _say_if_unused(folder: Path) -> None:
-    if record.kinds.value or any(issubclass(type(each), torch.Tensor) and each.is_mps for each in gc.get_objects()):
+    if not record.is_empty() or any(issubclass(type(each), torch.Tensor) and each.is_mps for each in gc.get_objects()):
         return
     if (reason := why_no_mps()) is not None:
         advice = f"It can't here: {reason}."

@@ -67,8 +67,8 @@ class CurrentCollector(BaseCollector):
         """Fill the replay buffer in the background."""
         if self._background_uses_device():
             raise RuntimeError(
-                "collector.start() would read the policy on the device from a second thread, and MPS supports one. "
-                "Iterate over the collector instead, or pass num_collectors=1 to collect in a worker process."
+                "collector.start() would act on the device from a second thread, and MPS supports one. "
+                "Iterate over the collector instead, or act on the CPU, with a simulator there and act_on='cpu'."
             )
         self._publish()
         super().start()

@@ -113,7 +113,7 @@ def _check_placement(
     if kwargs.get("replay_buffer") is not None and devices.get("storing_device", CPU) != CPU:
         raise ValueError(
             "storing_device contradicts replay_buffer=, which is filled on the CPU. Leave storing_device out, and "
-            "give the buffer transform=SafeDeviceCast(device) to move its samples."
+            "let ready_buffer(buffer, device) move its samples."
         )
 
 

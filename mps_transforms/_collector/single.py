@@ -16,6 +16,7 @@ from torchrl.envs import StepCounter
 from .. import _upstream
 from .._acting.acting_env import ActingEnv
 from .._acting.actor import Actor, uses_device
+from .._acting.shipping import Relay
 from .._transfer.devices import CPU
 from .._transfer.simulator_side import home_of
 from .._transfer.trees import path_of, spec_keys
@@ -34,6 +35,7 @@ class LocalCollector(CurrentCollector, Collector):
         self._acting_env, self._actor = env, actor
         self._undo: list[Callable[[], Any]] = []
         self._cut_short = False
+        self._relay: Relay | None = None  # Once it collects in the background.
         _limit_episodes(env, kwargs.pop("max_frames_per_traj", None))
         self._adds_steps = env.transform.cast.device != CPU and _adds_each_step(kwargs)
         if self._adds_steps:  # They come down as one batch, and are added one by one from there.
@@ -48,6 +50,8 @@ class LocalCollector(CurrentCollector, Collector):
         self._show(policy)
 
     def _fresh_copy(self) -> Any:
+        if self._relay is not None:
+            return self._relay.latest()
         if self._actor is None:
             return self.policy
         self._undo.append(self._actor.give_back)
@@ -88,6 +92,12 @@ class LocalCollector(CurrentCollector, Collector):
         if gc.isenabled():  # A batch's steps all live until it is stacked, so looking for cycles only costs time.
             self._undo.append(gc.enable)
             gc.disable()
+        self._take_policy()
+        self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
+        self.pre_collect_hook = None
+        return super().rollout()
+
+    def _take_policy(self) -> None:
         policy, acting = self.policy, self._fresh_copy()
         outputs = output_keys(policy)
         if acting is not self._acting or outputs != self._outputs:
@@ -96,9 +106,17 @@ class LocalCollector(CurrentCollector, Collector):
             if outputs != self._outputs:
                 _upstream.lay_out_batch(self)
             self._acting, self._outputs = acting, outputs
-        self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
-        self.pre_collect_hook = None
-        return super().rollout()
+
+    def _publish(self) -> None:
+        if self._relay is not None:
+            self._relay.post(self.policy)
+
+    def start(self) -> None:
+        """Fill the replay buffer from a thread. A policy on the device reaches it by `update_policy_weights_()`."""
+        if self._relay is None and self.replay_buffer is not None and not self._background_uses_device():
+            self._relay = Relay(self.policy) if uses_device(self.policy) else None
+            self._act(self._take_policy)
+        super().start()
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         if self.closed and self._frames < self.total_frames:
@@ -140,7 +158,7 @@ class LocalCollector(CurrentCollector, Collector):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return _upstream.without_policy(self) | {"_acting": None, "_batches": None, "_undo": []}
+        return _upstream.without_policy(self) | {"_acting": None, "_batches": None, "_undo": [], "_relay": None}
 
     def _policies(self) -> list[Any]:
         return [self.policy]
@@ -159,7 +177,8 @@ class LocalCollector(CurrentCollector, Collector):
 
     def _background_uses_device(self) -> bool:
         env = self._acting_env
-        return uses_device(self.policy) or env.transform.cast.device != CPU or home_of(env.base_env) != CPU
+        acts_there = self._actor is None and uses_device(self.policy)
+        return acts_there or env.transform.cast.device != CPU or home_of(env.base_env) != CPU
 
 
 def _adds_each_step(kwargs: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._builder.simulator import is_misplaced, make_env
+from .._builder.simulator import StandIn, is_misplaced, make_env
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transforms.casts import DeviceCast
 from . import stack_checks
@@ -80,7 +80,8 @@ def _check_machine(device: DeviceLike | None) -> tuple[torch.device | None, list
 def _build(source: Any, undo: contextlib.ExitStack) -> EnvBase:
     """As `make_env`, which would mend a function's float64 simulator."""
     is_function = callable(source) and not isinstance(source, EnvBase | Transform)
-    env = make_env(source() if is_function else source)
+    made = source() if is_function else source
+    env = made.bridge if isinstance(made, StandIn) else make_env(made)
     if is_function or isinstance(source, str):
         undo.callback(close, env)
     return env

@@ -32,7 +32,7 @@ _KNOWN = {
         "x = x.to(y.device)  # Or x.cpu(), for NumPy. The state of an env's transforms is on the CPU.",
     ),
     "cuda": (
-        r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs",
+        r"not compiled with CUDA|Cannot initialize CUDA|no NVIDIA driver|No CUDA GPUs",
         "This line calls CUDA, which a Mac doesn't have.",
         "device = torch.device('mps')  # And torch.accelerator in place of torch.cuda.",
     ),

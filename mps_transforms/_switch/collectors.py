@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torchrl.collectors import AsyncCollector, Collector, MultiAsyncCollector, MultiCollector, MultiSyncCollector
+from torchrl.collectors.distributed import RayCollector
 from torchrl.envs import EnvBase
 from torchrl.modules import RandomPolicy
 
@@ -41,6 +42,7 @@ _MEANS = {
 def hooks() -> Iterator[Hook]:
     yield Hook(type(Collector), "__call__", _construct)
     yield Hook(type(MultiCollector), "__call__", _construct)
+    yield Hook(RayCollector, "__init__", _construct_on_ray)
 
 
 def listed(value: Any) -> list[Any]:
@@ -61,11 +63,7 @@ def asks_for_mps(options: dict[str, Any]) -> bool:
 
 
 def _construct(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(("create_env_fn", "policy"), args, strict=False)) | kwargs
-    options = dict(given.get("backend_options") or {}) | given
-    options = {name: value for name, value in options.items() if value is not None and name != "backend_options"}
-    is_ours = options.get("backend", "direct") in ("direct", "process", "ray") and "collector_class" not in options
-    if cls not in _MEANS or len(args) > 2 or not is_ours or not asks_for_mps(options):
+    if cls not in _MEANS or (options := _options_for_mps(args, kwargs)) is None:
         return stock(cls, *args, **kwargs)
     options |= _MEANS[cls]
     if options.get("backend", "process" if "num_collectors" in options else "direct") != "direct":
@@ -75,10 +73,29 @@ def _construct(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) 
         if not asks_for_mps(options):  # Its functions only spoke of mps.
             return stock(cls, **options)
     record.note("collector", cls)
-    return switched(options)
+    return _switched(options)
 
 
-def switched(options: dict[str, Any]) -> Any:
+def _construct_on_ray(stock: Callable[..., None], collector: Any, *args: Any, **kwargs: Any) -> None:
+    """This class has no metaclass of its own, so the new object turns into ours."""
+    if type(collector) is not RayCollector or (options := _options_for_mps(args, kwargs)) is None:
+        return stock(collector, *args, **kwargs)
+    record.note("collector", collector)
+    made = _switched({"sync": False, "backend": "ray"} | options)
+    collector.__class__, collector.__dict__, made.__dict__ = type(made), made.__dict__, {}
+
+
+def _options_for_mps(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """All arguments by name, if they ask for `mps` and for a collector that `make_collector` has."""
+    given = dict(kwargs.get("backend_options") or {}) | dict(zip(("create_env_fn", "policy"), args, strict=False))
+    options = {name: value for name, value in (given | kwargs).items() if value is not None}
+    options.pop("backend_options", None)
+    is_stock = options.pop("collector_class", Collector) in (Collector, "single") and len(args) <= 2
+    has_backend = options.get("backend", "direct") in ("direct", "process", "ray")
+    return options if is_stock and has_backend and asks_for_mps(options) else None
+
+
+def _switched(options: dict[str, Any]) -> Any:
     """What `make_collector` gives for stock arguments, with the batch where stock TorchRL would put it."""
     named = {name: resolve_device(each) for name in DEVICES for each in listed(options.pop(name, None)) if each}
     sources, in_workers = options.pop("create_env_fn"), "sync" in options
@@ -86,7 +103,7 @@ def switched(options: dict[str, Any]) -> Any:
         if isinstance(env, EnvBase) and is_mps(named.get("env_device") or named.get("device")):
             env.to("mps")  # As TorchRL does, so that the program can go on with it there.
     named.pop("policy_device", None)
-    device = next(iter(named.values()), None) or _device_of_env(listed(sources)[0], options)
+    device = next(iter(named.values()), None) or device_of_env(listed(sources)[0], options)
     for name in ("weight_sync_schemes", "weight_updater"):
         options.pop(name, None)
 
@@ -120,7 +137,8 @@ def _build_here(options: dict[str, Any]) -> None:
         options["policy"] = options.pop("policy_factory")()
 
 
-def _device_of_env(source: Any, options: dict[str, Any]) -> torch.device:
+def device_of_env(source: Any, options: dict[str, Any]) -> torch.device:
+    """The device of an env, or of the one that a function makes."""
     if isinstance(source, EnvBase):
         return source.device or CPU
     arguments = next(iter(listed(options.get("create_env_kwargs"))), {})

@@ -31,6 +31,7 @@ def hooks() -> Iterator[Hook]:
     yield from (Hook(meta, "__call__", _construct) for meta in overriding(type(EnvBase), "__call__"))
     yield from (Hook(cls, "to", _to) for cls in overriding(EnvBase, "to"))
     yield Hook(EnvMetaData, "metadata_from_env", _describe)
+    yield Hook(EnvCreator, "init_", _try_creator)
     yield Hook(TransformedEnv, "append_transform", _add_transform)
     yield Hook(TransformedEnv, "insert_transform", _add_transform)
 
@@ -87,6 +88,13 @@ def _describe(stock: Callable[..., Any], env: EnvBase) -> EnvMetaData:
         described.asked_device = env.device
         _members.get([]).append(env.device)
     return described
+
+
+def _try_creator(stock: Callable[..., Any], creator: EnvCreator) -> EnvCreator:
+    """A creator notes its env's class, and a face's can't be pickled."""
+    stock(creator)
+    creator.env_type = getattr(creator.env_type, "stock_class", creator.env_type)
+    return creator
 
 
 def _transformed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

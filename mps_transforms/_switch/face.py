@@ -20,7 +20,7 @@ from .._transfer.mixing import mixed
 from .._transforms.casts import SafeDeviceCast
 from .record import record
 
-_OWN = frozenset({"__class__", "__reduce_ex__", "host", "to", "append_transform", "insert_transform"})
+_OWN = frozenset({"__class__", "__reduce_ex__", "host", "bridge", "to", "append_transform", "insert_transform"})
 _CROSSING = frozenset(
     {"step", "reset", "rollout", "rand_step", "rand_action", "all_actions", "step_and_maybe_reset", "maybe_reset"}
     | {"any_done", "step_mdp", "fake_tensordict", "check_env_specs", "specs", "_step", "_reset"}
@@ -71,12 +71,19 @@ class Face(StandIn):
         elif name == "device" or (name == "base_env" and own["base_env"] is not None):
             return own[name]
         elif name in _CROSSING:
-            if own["bridge"] is None:
-                own["bridge"] = _Bridge(own["host"], own["device"])
-            own["bridge"].follow_specs()
-            return getattr(own["bridge"], name)
+            return getattr(self.bridge, name)
         value = getattr(own["host"], name)
         return _keeping_the_face(self, value) if type(value) is MethodType else value
+
+    @property
+    def bridge(self) -> EnvBase:
+        own = _own(self)
+        if own["device"] == CPU:
+            return own["host"]
+        if own["bridge"] is None:
+            own["bridge"] = _Bridge(own["host"], own["device"])
+        own["bridge"].follow_specs()
+        return own["bridge"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__class__":

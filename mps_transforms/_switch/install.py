@@ -53,15 +53,16 @@ def install() -> Switch:
         )
     with contextlib.ExitStack() as undo:
         if _current is None:
-            from . import buffers, collectors, envs, evaluators, trainers  # The trainers take a while to import.
+            from . import background, buffers, collectors, envs, trainers  # The trainers take a while to import.
 
             own = Hook(multiprocessing.spawn, "get_preparation_data", _prepare), Hook(sys, "excepthook", _report)
             for hook in (
                 *own,
-                *(h for each in (envs, collectors, buffers, evaluators, trainers) for h in each.hooks()),
+                *(h for each in (envs, collectors, buffers, background, trainers) for h in each.hooks()),
             ):
                 undo.enter_context(hook.installed())
             undo.callback(_forget)
+            record.start()
         switch = Switch(undo.pop_all())
     _current = _current or switch
     return switch
@@ -81,16 +82,16 @@ def unload_ipython_extension(shell: Any) -> None:
 
 def _forget() -> None:
     global _current
-    _current, record.kinds.value = None, 0
+    _current = record.memory = None
 
 
 class _InstallsWhenUnpickled:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install_in_child, (record.kinds,)
+        return _install_in_child, (record.memory,)
 
 
-def _install_in_child(kinds: Any) -> None:
-    record.kinds = kinds
+def _install_in_child(memory: Any) -> None:
+    record.memory = memory
     install()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import multiprocessing
+from multiprocessing import heap
 from typing import Any
 
 _LINES = {
@@ -20,14 +20,21 @@ class Record:
     """The kinds of object that have asked for `mps`, in this process and those that it starts."""
 
     def __init__(self) -> None:
-        self.kinds: Any = multiprocessing.RawValue("i", 0)
+        self.memory: Any = None
+
+    def start(self) -> None:
+        """Take a byte of shared memory. A `RawValue` would share its file with the program's, and a spawn fail."""
+        self.memory = self.memory or heap.Arena(1)
+
+    def is_empty(self) -> bool:
+        return not self.memory.buffer[0]
 
     def note(self, kind: str, example: object) -> None:
-        """Log a line if `example` is the first of its kind."""
-        if not self.kinds.value & _BITS[kind]:
-            self.kinds.value |= _BITS[kind]
+        """Log a line if `example` is the first of its kind, while the switch is on."""
+        if self.memory is not None and not self.memory.buffer[0] & _BITS[kind]:
+            self.memory.buffer[0] |= _BITS[kind]
             if kind in _LINES:
-                name = getattr(example, "__name__", None) if isinstance(example, type) else type(example).__name__
+                name = (example if isinstance(example, type) else type(example)).__name__
                 logging.getLogger("mps_transforms").warning("mps-transforms: %s: %s.", name, _LINES[kind])
 
 

@@ -1,6 +1,7 @@
 import sys
 
 from kit import ready
+from torchrl import envs
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, StepCounter
 
@@ -42,3 +43,9 @@ def test_the_work_grows_in_proportion_to_the_keys():
 
     calls(2)
     assert calls(200) < 11 * calls(20)
+
+
+def test_a_stock_cast_that_has_no_keys_of_its_own_can_be_anywhere_in_the_stack():
+    stack = envs.Compose(envs.DoubleToFloat(), envs.RewardSum())
+    env = ready(envs.TransformedEnv(envs.GymEnv("InvertedDoublePendulum-v5"), stack), normalize=True)
+    assert any(isinstance(each, envs.ObservationNorm) and each.in_keys == ["observation"] for each in env.transform)

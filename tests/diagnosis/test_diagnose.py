@@ -365,7 +365,7 @@ class TestReplayBuffer:
     def test_host_storage_for_data_on_the_device(self):
         buffer = ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=2)
         _, scope = mend("buffer", "replay_buffer.storage", ready(Noise()), actor().to(DEVICE), buffer)
-        next(iter(scope["collector"]))
+        buffer.extend(scope["env"].rollout(2))
         assert buffer.sample()["observation"].is_mps
 
 

@@ -7,7 +7,7 @@ from kit import TUTORIAL, Wide, assert_acted_by, assert_on, linear_policy
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
 from torchrl.envs import SerialEnv
 
-from mps_transforms import SafeDeviceCast, make_collector, mps_ready
+from mps_transforms import SafeDeviceCast, make_collector, mps_ready, ready_buffer
 
 
 def buffer_of(storage=LazyTensorStorage, **kwargs):
@@ -50,22 +50,17 @@ def test_priorities_computed_on_the_device_update():
 @pytest.mark.only_on("mps")
 def test_a_prefetching_buffer_is_refused_and_its_repair_works():
     batch = collecting(None, storing_device="cpu").next()
-    buffer, plain = (
-        buffer_of(prefetch=2),
-        TensorDictReplayBuffer(storage=LazyTensorStorage(20), batch_size=8, prefetch=2),
-    )
-    buffer.extend(batch), plain.extend(batch)
-    with pytest.raises(RuntimeError, match=r"one thread.*cast\(buffer.sample\(\)\)"):
+    (buffer := buffer_of(prefetch=2)).extend(batch)
+    with pytest.raises(RuntimeError, match=r"one thread.*ready_buffer\(buffer\)"):
         for _ in range(3):
             buffer.sample()
-    assert_on(SafeDeviceCast(DEVICE)(plain.sample()))
+    assert_on(ready_buffer(buffer, DEVICE).sample())
 
 
 @pytest.mark.only_on("mps", "cuda")
-@pytest.mark.parametrize("act_on", ["cpu", "device"])
-def test_a_background_thread_is_refused_for_a_policy_on_the_device(act_on):
-    with pytest.raises(RuntimeError, match=r"second thread.*num_collectors=1"):
-        collecting(linear_policy(), replay_buffer=buffer_of(), act_on=act_on).start()
+def test_a_background_thread_is_refused_for_an_actor_on_the_device():
+    with pytest.raises(RuntimeError, match=r"second thread.*act_on='cpu'"):
+        collecting(linear_policy(), replay_buffer=buffer_of(), act_on="device").start()
 
 
 @pytest.mark.usefixtures("start_method")
