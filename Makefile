@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 BIN := .venv/bin
 ON_MPS := $(if $(filter Darwin,$(shell uname)),,tests/softmps/run)
 
-.PHONY: demo test quick lint docs wheel sweep matrix soak bench
+.PHONY: demo test quick lint docs wheel sweep programs matrix soak bench
 
 demo: .venv/.package  ## Train the PPO tutorial's agent. ARGS="--frames 5000" passes options on.
 	$(BIN)/mps-transforms ppo $(ARGS)
@@ -30,6 +30,11 @@ wheel: .venv/.dev  ## Build the wheel, and train with it outside the checkout.
 sweep: .venv/.sweep
 	MUJOCO_GL=disable RL_LOGGING_LEVEL=WARNING $(BIN)/python tests/sweeps/all_envs.py
 
+programs: .venv/.programs  ## Run the programs and the device tests of the pytorch/rl checkout at TORCHRL=path.
+	@test -n "$(TORCHRL)" || { echo "Name a checkout of pytorch/rl: make programs TORCHRL=../rl"; exit 1; }
+	$(BIN)/python tests/outside/oracle.py "$(TORCHRL)"
+	$(BIN)/python tests/outside/programs.py "$(TORCHRL)" $(ARGS)
+
 matrix: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" nox
 
@@ -50,6 +55,6 @@ bench: .venv/.bench
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.test .venv/.dev .venv/.sweep .venv/.bench: .venv/.%: .venv/.package
+.venv/.test .venv/.dev .venv/.sweep .venv/.programs .venv/.bench: .venv/.%: .venv/.package
 	$(BIN)/pip install --quiet --group $*
 	touch $@

@@ -10,13 +10,16 @@ theme:
 nav:
   - Guides:
       - Getting started: index.md
+      - Running with no edit: switch.md
       - Moving a script over: porting.md
+      - Recipes: recipes.md
       - Choosing a placement: placement.md
       - Workers and Ray: workers.md
       - Finding out why: diagnosis.md
       - Troubleshooting: troubleshooting.md
   - Reference:
       - API: api.md
+      - What mps_ready does with a stack: stack.md
       - The ppo command: ppo.md
       - Limits: limits.md
       - Performance: performance.md
