@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +20,7 @@ ON_MPS = HERE.parent / "softmps" / "run"
 TABLE = tomllib.loads((HERE / "programs.toml").read_text())
 QUIET = {"SDL_VIDEODRIVER": "dummy", "MPLBACKEND": "agg", "WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1"}
 SECONDS = 240
+ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.M)
 
 
 def with_lines(source, lines):
@@ -46,16 +48,27 @@ def run(checkout, path, way, log):
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL, "start_new_session": True}
             process = subprocess.Popen([*start, script, *settings], cwd=folder, env=variables, **options)
-            try:
-                status = process.wait(SECONDS)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                return f"no end in {SECONDS} s"
-        return failure(log.read_text(errors="replace")) if status else success(report)
+            status = wait(process, log)
+        if status is None and not ERROR.search(log.read_text(errors="replace")):
+            return f"no end in {SECONDS} s"
+        return failure(log.read_text(errors="replace")) if status != 0 else success(report)
+
+
+def wait(process, log):
+    """The exit status, or `None` after ending the process. One that has failed often waits for its workers for ever."""
+    deadline = time.monotonic() + SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.5)
+        if ERROR.search(log.read_text(errors="replace")):
+            deadline = min(deadline, time.monotonic() + 10)
+    if (status := process.poll()) is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    return status
 
 
 def failure(output):
-    errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", output, re.M) or ["an error"]
+    errors = ERROR.findall(output) or ["an error"]
     places = re.findall(r'File ".*/copy/(.*)", line (\d+)', output)
     known = {"float64": "float64", "two devices": "same device|mps:0 and cpu", "a device tensor in a worker": "on CPU"}
     cause = next((name for name, text in known.items() if re.search(text, " ".join(errors))), errors[-1][:70])
