@@ -1,16 +1,18 @@
-"""TorchRL on Apple Silicon in one line: `env = mps_ready(env)`."""
+"""TorchRL on Apple Silicon: `mps-transforms run script.py`, or `env = mps_ready(env)`."""
 
-from ._buffers.ready_buffer import ready_buffer
-from ._builder.mps_ready import mps_ready
-from ._builder.ready_env import ReadyEnv
-from ._collector.make_collector import make_collector
-from ._diagnosis.diagnose import diagnose
-from ._diagnosis.watch import watch_transfers
-from ._switch.install import install
-from ._switch.install import load_ipython_extension as load_ipython_extension
-from ._switch.install import unload_ipython_extension as unload_ipython_extension
-from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
-from ._transforms.norm import ObservationNorm
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._buffers.ready_buffer import ready_buffer
+    from ._builder.mps_ready import mps_ready
+    from ._builder.ready_env import ReadyEnv
+    from ._collector.make_collector import make_collector
+    from ._diagnosis.diagnose import diagnose
+    from ._diagnosis.watch import watch_transfers
+    from ._switch.install import install
+    from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
+    from ._transforms.norm import ObservationNorm
 
 __all__ = [
     "KeyedDeviceCast",
@@ -24,3 +26,30 @@ __all__ = [
     "ready_buffer",
     "watch_transfers",
 ]
+
+_HOMES = {
+    "KeyedDeviceCast": "_transforms.casts",
+    "ObservationNorm": "_transforms.norm",
+    "ReadyEnv": "_builder.ready_env",
+    "SafeDeviceCast": "_transforms.casts",
+    "diagnose": "_diagnosis.diagnose",
+    "install": "_switch.install",
+    "make_collector": "_collector.make_collector",
+    "mps_ready": "_builder.mps_ready",
+    "ready_buffer": "_buffers.ready_buffer",
+    "watch_transfers": "_diagnosis.watch",
+    "load_ipython_extension": "_switch.install",
+    "unload_ipython_extension": "_switch.install",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use, so that a program under `run` is the first to import PyTorch, with its own settings."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module("torchrl")  # Under `run` this installs the switch, which needs our modules whole.
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-import runpy
 import sys
 import traceback
 import weakref
@@ -215,11 +214,6 @@ def is_asked_by_a_trainer() -> bool:
     """Whether the property that calls this is being read by the constructor of one of TorchRL's trainers."""
     asker = sys._getframe(2)
     return asker.f_code.co_name == "__init__" and asker.f_globals["__name__"].startswith("torchrl.trainers.algorithms")
-
-
-def run_as_main(module: str, alter_argv: bool) -> None:
-    """What the interpreter calls for `python -m` and for a folder. The public `runpy` undoes `__main__` afterwards."""
-    runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
 
 
 def background_job() -> str | None:

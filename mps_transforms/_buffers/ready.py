@@ -41,7 +41,7 @@ class Ready(ReplayBuffer):
 
     @_transform.setter
     def _transform(self, transform: Any) -> None:
-        vars(self)["_transform"] = transform
+        self.__dict__["_transform"] = transform
 
     @property
     def storage(self) -> Any:

@@ -18,7 +18,7 @@ def stored_on(buffer: Any) -> torch.device | None:
     if (named := _named_device(buffer)) is None:
         found = accelerator_of(_upstream.contents(buffer.storage))
     else:
-        found = None if named == CPU else resolve_device(named)
+        found = resolve_device(named) if named.type in ("mps", "cuda") else None
     return found or getattr(getattr(buffer, "route", None), "declared", None)
 
 

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, check, ppo, run
+from . import run
 
-_COMMANDS = {"run": run, "ppo": ppo, "check": check, "bench": bench}
+_COMMANDS = ("run", "ppo", "check", "bench")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,10 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
     parser = _Parser(prog="mps-transforms", description="TorchRL on Apple Silicon.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    words = list(sys.argv[1:] if argv is None else argv)
+    for name in ["run"] if words[:1] == ["run"] else _COMMANDS:  # The others import PyTorch.
+        module = importlib.import_module(f".{name}", __package__)
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    words = list(sys.argv[1:] if argv is None else argv)
     ours = len(words) if words[:1] != ["run"] else 3 if words[1:2] == ["-m"] else 2  # The rest is the program's.
     args = parser.parse_args(words[:ours])
     if args.command == "run":
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _in_one_line(args: argparse.Namespace) -> int:
     try:
-        return _COMMANDS[args.command].run(args)
+        return importlib.import_module(f".{args.command}", __package__).run(args)
     except KeyboardInterrupt:
         return 130
     except (ValueError, RuntimeError, OSError, ImportError) as error:

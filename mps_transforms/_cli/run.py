@@ -7,6 +7,7 @@ import atexit
 import builtins
 import gc
 import importlib.machinery
+import importlib.util
 import linecache
 import os
 import pkgutil
@@ -17,14 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-from .. import _upstream
-from .._diagnosis.errors import add_note
-from .._switch.install import install
 from .._switch.record import record
-from .._transfer.devices import why_no_mps
+from .._switch.start import after_import, install_with_torchrl
 
 _USAGE = "%(prog)s (SCRIPT | -m MODULE) [ARGS ...]"
 _CHOOSES_A_DEVICE = r"cuda\.is_available\(", r"""device\w*\b[^#]*[=(]\s*["'](cpu|cuda)"""
@@ -49,18 +44,22 @@ def run_program(program: str, arguments: list[str], is_module: bool) -> None:
         sys.path.insert(0, os.getcwd() if is_module else path if is_folder else str(Path(path).resolve().parent))
     folder = Path(sys.path[0])
     sys.excepthook = _without_our_frames(sys.excepthook)
-    register_optimizer_step_pre_hook(_note_training)
+    after_import("torch", _watch_optimizers)
     try:
         if is_module or is_folder:
-            _upstream.run_as_main(program if is_module else "__main__", alter_argv=is_module)
+            spec = _find(program, path if is_folder else None)
+            sys.argv[0] = spec.origin if is_module else program
+            vars(main).update(vars(importlib.util.module_from_spec(spec)), __name__="__main__")
+            code = spec.loader.get_code(spec.name)
         else:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+        exec(code, vars(main))
     except SystemExit as leaving:
         if not leaving.code:
             atexit.register(_say_if_unused, folder)
-        elif leaving.__context__ is not None and (note := add_note(leaving.__context__)):
+        elif leaving.__context__ is not None and (note := _explained(leaving.__context__)):
             print(note, file=sys.stderr)  # Hydra has printed the error itself.
         raise
     atexit.register(_say_if_unused, folder)
@@ -71,8 +70,34 @@ def run(args: argparse.Namespace) -> int:
     if not args.module and not os.path.exists(args.program):
         hint = "Leave python out: mps-transforms run SCRIPT." if "python" in args.program else "For a module, use -m."
         raise FileNotFoundError(f"There is no file {args.program!r}. {hint}")
-    install()
+    install_with_torchrl()
     return 0
+
+
+def _find(name: str, folder: str | None) -> Any:
+    """What `python -m name` runs, or `python folder`. `runpy` would undo `__main__` before the exit handlers."""
+    try:
+        spec = (
+            importlib.util.find_spec(name)
+            if folder is None
+            else importlib.machinery.PathFinder.find_spec("__main__", [folder])
+        )
+    except ModuleNotFoundError as error:
+        if not name.startswith(f"{error.name}."):
+            raise
+        spec = None
+    if spec is None:
+        sys.exit(f"mps-transforms run: Found no module to run for {name!r}. For a file, leave -m out.")
+    return spec if spec.submodule_search_locations is None else _find(f"{name}.__main__", None)
+
+
+def _explained(error: BaseException) -> str | None:
+    if "torch" not in sys.modules or not isinstance(error, Exception):
+        return None
+    importlib.import_module("torchrl")
+    from .._diagnosis.errors import add_note
+
+    return add_note(error)
 
 
 def _without_our_frames(report: Callable[..., Any]) -> Callable[..., None]:
@@ -81,21 +106,30 @@ def _without_our_frames(report: Callable[..., Any]) -> Callable[..., None]:
         while ours is not None and ours.tb_frame.f_code is not run_program.__code__:
             ours = ours.tb_next
         traceback = traceback if ours is None else ours.tb_next
+        _explained(error)
         report(kind, error.with_traceback(traceback), traceback)
 
     return trimmed
 
 
-def _note_training(optimizer: torch.optim.Optimizer, *args: Any) -> None:
-    if any(group["params"] and group["params"][0].is_mps for group in optimizer.param_groups):
-        record.note("network", optimizer)
+def _watch_optimizers() -> None:
+    """A program that trains on `mps` has used it, though it may have needed nothing of the switch."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def note(optimizer: Any, *args: Any) -> None:
+        if any(group["params"] and group["params"][0].is_mps for group in optimizer.param_groups):
+            record.note("network", optimizer)
+
+    register_optimizer_step_pre_hook(note)
 
 
 def _say_if_unused(folder: Path) -> None:
-    if not record.is_empty() or any(issubclass(type(each), torch.Tensor) and each.is_mps for each in gc.get_objects()):
+    torch = sys.modules.get("torch")
+    tensors = (each for each in gc.get_objects() if torch is not None and issubclass(type(each), torch.Tensor))
+    if not record.is_empty() or any(tensor.is_mps for tensor in tensors):
         return
-    if (reason := why_no_mps()) is not None:
-        advice = f"It can't here: {reason}."
+    if torch is not None and not torch.backends.mps.is_available():
+        advice = "This machine has none; mps-transforms check says why."
     elif (line := next(_device_lines(folder), None)) is not None:
         advice = f"To use it, set the device to torch.device('mps') in\n  {line}"
     else:

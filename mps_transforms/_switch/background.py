@@ -17,7 +17,6 @@ from .._acting.mentions import code_mentions_mps
 from .._acting.shipping import dumps
 from .._builder.mps_ready import mps_ready
 from .._builder.simulator import DevicesMeanCPU, OnHost, host_of
-from .._collector.base import END
 from .._collector.delivery import Delivery
 from .._collector.policy import materialize
 from .._collector.weights import load_weights, requested_updates
@@ -66,8 +65,10 @@ class _FollowingCollector(AsyncBatchedCollector):
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
-        while (batch := self.update_policy_weights_() or next(batches, END)) is not END:
+        self.update_policy_weights_()
+        for batch in batches:
             yield batch
+            self.update_policy_weights_()
 
 
 @dataclass

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torchrl.data import ReplayBuffer
 
 from .. import _upstream
@@ -52,7 +53,7 @@ def _read(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _is_stock(buffer: Any) -> bool:
-    return not isinstance(buffer, Ready) and is_local(buffer)
+    return not (torch.compiler.is_compiling() or isinstance(buffer, Ready)) and is_local(buffer)
 
 
 def _step_in(buffer: Any) -> None:

@@ -30,7 +30,7 @@ from .record import record
 DEVICES = ("storing_device", "device", "env_device", "policy_device")
 """A collector's arguments that name a device, in the order in which they decide the batch's."""
 
-_MEANS = {
+_MEANS: dict[type, dict[str, Any]] = {
     Collector: {},
     MultiCollector: {"backend": "process"},
     MultiSyncCollector: {"backend": "process", "sync": True},
@@ -108,7 +108,7 @@ def _switched(options: dict[str, Any]) -> Any:
         options.pop(name, None)
 
     policy, buffer = options.get("policy"), options.get("replay_buffer")
-    if type(policy) is RandomPolicy and policy.action_spec is None:
+    if type(policy) is RandomPolicy and options["policy"].action_spec is None:
         del options["policy"]
     if not in_workers and _must_act_on_the_device(sources, policy):
         options.update(act_on="device", policy_device=device_of(policy) or resolve_device("mps"))
@@ -141,7 +141,7 @@ def device_of_env(source: Any, options: dict[str, Any]) -> torch.device:
     """The device of an env, or of the one that a function makes."""
     if isinstance(source, EnvBase):
         return source.device or CPU
-    arguments = next(iter(listed(options.get("create_env_kwargs"))), {})
+    arguments: dict[str, Any] = next(iter(listed(options.get("create_env_kwargs"))), {})
     if (device := asked_device(source)) is not None or not mentions_mps([source, arguments]):
         return device or CPU
     with torch.random.fork_rng(devices=[]):

@@ -55,7 +55,7 @@ def _construct(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) 
     if cls is TransformedEnv:
         return _transformed(stock, *args, **kwargs)
     if is_users(cls) and not any(map(is_mps, args)):
-        default = inspect.signature(cls.__init__).parameters.get("device")  # type: ignore[misc]
+        default = inspect.signature(cls.__init__).parameters.get("device")
         kwargs = ({"device": default.default} if default and is_mps(default.default) and not args else {}) | kwargs
     asked = any(map(is_mps, (*args, *kwargs.values())))
     if issubclass(cls, BatchedEnvBase):
@@ -67,7 +67,8 @@ def _construct(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) 
 
 
 def _batched(stock: Callable[..., Any], cls: type, asked: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-    token = _members.set(devices := [])
+    devices: list[torch.device] = []
+    token = _members.set(devices)
     try:
         batch = stock(cls, *args, **{name: _as_cpu(value) for name, value in kwargs.items()})
     finally:
@@ -99,7 +100,8 @@ def _try_creator(stock: Callable[..., Any], creator: EnvCreator) -> EnvCreator:
 
 def _transformed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     options = dict(zip(("base_env", "transform", "cache_specs"), args, strict=False)) | kwargs
-    base, transform, named = map(options.get, ("base_env", "transform", "device"))
+    base: Any = options.get("base_env")
+    transform, named = options.get("transform"), options.get("device")
     is_face = isinstance(base, Face)
     on_mps = is_mps(named or (base.device if is_face else None))
     if not (on_mps or _casts_to_mps(transform)) or isinstance(base, CastEnv) or _needs_the_device(host_of(base)):

@@ -46,7 +46,7 @@ class _Bridge(ReadyEnv):
         specs = self.base_env.input_spec, self.base_env.output_spec
         if any(new is not old for new, old in zip(specs, vars(self).get("followed", (None, None)), strict=True)):
             self.empty_cache()
-            vars(self)["followed"] = specs
+            self.__dict__["followed"] = specs
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Drawn on the CPU, so that a seed gives the actions, and leaves the generator, as in a program on the CPU."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -15,8 +14,8 @@ class Hook(NamedTuple):
     name: str
     handler: Callable[..., Any]
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def apply(self) -> Callable[[], None]:
+        """Patch the method, and return what puts it back."""
         original, stock = vars(self.owner)[self.name], getattr(self.owner, self.name)
 
         @functools.wraps(stock)
@@ -24,15 +23,13 @@ class Hook(NamedTuple):
             return self.handler(stock, *args, **kwargs)
 
         setattr(self.owner, self.name, staticmethod(hooked) if isinstance(original, staticmethod) else hooked)
-        try:
-            yield
-        finally:
-            setattr(self.owner, self.name, original)
+        return functools.partial(setattr, self.owner, self.name, original)
 
 
 def overriding(root: type, name: str) -> list[type]:
     """Those of `root` and its subclasses in TorchRL that define `name` themselves."""
-    found = [root]
+    found: list[Any] = [root]
     for cls in found:
-        found += [each for each in type.__subclasses__(cls) if each not in found]
+        subclasses: list[type] = type.__subclasses__(cls)
+        found += [each for each in subclasses if each not in found]
     return [cls for cls in found if name in vars(cls) and cls.__module__.startswith("torchrl.")]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.spawn
 import sys
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,6 +12,7 @@ import torchrl
 from .._diagnosis.errors import add_note
 from .hook import Hook
 from .record import record
+from .start import SPAWN
 
 KNOWN = ("0.14", "0.15")
 
@@ -55,12 +55,12 @@ def install() -> Switch:
         if _current is None:
             from . import background, buffers, collectors, envs, trainers  # The trainers take a while to import.
 
-            own = Hook(multiprocessing.spawn, "get_preparation_data", _prepare), Hook(sys, "excepthook", _report)
+            own = SPAWN, Hook(sys, "excepthook", _report)
             for hook in (
                 *own,
                 *(h for each in (envs, collectors, buffers, background, trainers) for h in each.hooks()),
             ):
-                undo.enter_context(hook.installed())
+                undo.callback(hook.apply())
             undo.callback(_forget)
             record.start()
         switch = Switch(undo.pop_all())
@@ -83,21 +83,6 @@ def unload_ipython_extension(shell: Any) -> None:
 def _forget() -> None:
     global _current
     _current = record.memory = None
-
-
-class _InstallsWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _install_in_child, (record.memory,)
-
-
-def _install_in_child(memory: Any) -> None:
-    record.memory = memory
-    install()
-
-
-def _prepare(stock: Callable[..., dict[str, Any]], name: str) -> dict[str, Any]:
-    """A spawned process reads this before it imports the program again."""
-    return stock(name) | {"mps_transforms": _InstallsWhenUnpickled()}
 
 
 def _report(stock: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:

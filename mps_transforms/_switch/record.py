@@ -27,7 +27,7 @@ class Record:
         self.memory = self.memory or heap.Arena(1)
 
     def is_empty(self) -> bool:
-        return not self.memory.buffer[0]
+        return self.memory is not None and not self.memory.buffer[0]
 
     def note(self, kind: str, example: object) -> None:
         """Log a line if `example` is the first of its kind, while the switch is on."""

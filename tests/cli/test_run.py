@@ -62,6 +62,26 @@ def test_a_process_that_the_program_spawns_has_the_switch_too(tmp_path):
 
 
 @pytest.mark.processes
+def test_the_program_makes_its_settings_before_pytorch_and_torchrl_are_imported(tmp_path):
+    source = """
+        import multiprocessing, sys
+        print("torch" in sys.modules)
+        multiprocessing.set_start_method("fork")
+        from mps_transforms import mps_ready
+        from torchrl.envs import EnvBase
+        print(multiprocessing.get_start_method(), EnvBase.to.__code__.co_name)
+    """
+    start = [sys.executable, "-E", "-m", "mps_transforms", "run"]  # -E leaves out the software device's own import.
+    assert outcome(tmp_path, *start, script(tmp_path, source)).stdout == "False\nfork hooked\n"
+
+
+@pytest.mark.processes
+def test_a_missing_module_is_refused_in_one_line(tmp_path):
+    done = outcome(tmp_path, *RUN, "-m", "no.such")
+    assert done.returncode == 1 and "'no.such'" in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.processes
 @pytest.mark.only_on("mps")
 def test_an_error_has_pythons_traceback_and_a_note(tmp_path):
     done = outcome(tmp_path, *RUN, script(tmp_path, "import torch\ntorch.ones(1).double().to('mps')"))

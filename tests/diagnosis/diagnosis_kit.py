@@ -69,8 +69,9 @@ def found(env, policy=None, **kwargs):
 
 def run_repair(finding, **names):
     """Run the suggested code among the public names of TorchRL and this library, and return its variables."""
-    modules = (torchrl.data, torchrl.envs, torchrl.modules, mps_transforms)
+    modules = (torchrl.data, torchrl.envs, torchrl.modules)
     scope = {name: value for module in modules for name, value in vars(module).items() if not name.startswith("_")}
+    scope |= {name: getattr(mps_transforms, name) for name in mps_transforms.__all__}
     scope |= {"torch": torch, "finding": finding, **names}
     exec(finding.repair, scope)
     return scope

@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 
 import softmps
-from torchrl.collectors import BaseCollector
 
 from mps_transforms._cli.main import main
 from mps_transforms._cli.run import run_program
-from mps_transforms._collector.base import CurrentCollector
+from mps_transforms._switch.start import after_import
 
 
 def count_waits(cls, waits):
@@ -32,7 +31,10 @@ def count_waits(cls, waits):
 if __name__ == "__main__":
     report, way, program, *arguments = sys.argv[1:]
     waits = []
-    count_waits(BaseCollector, waits)
-    count_waits(CurrentCollector, waits)
+    for module, name in (
+        ("torchrl.collectors", "BaseCollector"),
+        ("mps_transforms._collector.base", "CurrentCollector"),
+    ):
+        after_import(module, lambda module=module, name=name: count_waits(getattr(sys.modules[module], name), waits))
     atexit.register(lambda: Path(report).write_text(json.dumps(softmps.counters() | {"batch_waits": waits[-1:]})))
     sys.exit(main(["run", program, *arguments]) if way == "run" else run_program(program, arguments, False))
