@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Composite, NonTensor
+from torchrl.data import Composite, MultiStep, NonTensor
 from torchrl.envs import EnvBase
 
 from .._transfer.crossing import Crossing
+from .._transfer.pytrees import brought_down
 from .._transfer.tensors import MAX_ELEMENTS
 from .._transfer.trees import key_of, spec_leaves
 
@@ -21,12 +22,16 @@ class Delivery:
 
     def __init__(self, device: torch.device, then: Callable[[TensorDictBase], TensorDictBase] | None) -> None:
         self.crossing = Crossing(device)
-        self.then = then.to(device) if then is not None and hasattr(then, "to") else then
+        self.goes_first = type(then) is MultiStep  # On the device it would wait three times.
+        self.then = then.to(device) if then is not None and hasattr(then, "to") and not self.goes_first else then
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        then = self.then
+        if then is not None and self.goes_first:
+            batch, then = then(brought_down(batch)), None
         # A leaf that needn't move is still in the collector's buffer, which the next batch overwrites.
         batch = self.crossing.send(batch, copy=True)
-        return batch if self.then is None else self.then(batch)
+        return batch if then is None else then(batch)
 
 
 def check_batch_size(env: EnvBase, policy: Any, frames: int) -> None:

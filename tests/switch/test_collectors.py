@@ -10,7 +10,7 @@ from switch_kit import both_ways, game, player, simulator
 from torchrl import collectors, envs
 from torchrl.collectors import Collector
 from torchrl.collectors.distributed import RayCollector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer
 
 from mps_transforms import install
 
@@ -41,6 +41,7 @@ WAYS = {
     "stored on the cpu": lambda device, policy: (Collector(game(device), policy, storing_device="cpu", **SIZES), CPU),
     "collected on the cpu": lambda device, policy: (Collector(game(device), policy, device="cpu", **SIZES), CPU),
     "policy_device": lambda device, policy: (Collector(game("cpu"), policy, policy_device=device, **SIZES), CPU),
+    "postproc": lambda device, policy: (Collector(game(device), policy, postproc=MultiStep(0.9, 3), **SIZES), device),
     "random frames and a limit": lambda device, policy: (
         Collector(game(None), policy, device=device, init_random_frames=8, max_frames_per_traj=3, **SIZES),
         device,
@@ -61,7 +62,7 @@ def test_batches_are_the_cpus_and_lie_where_stock_torchrl_puts_them(way):
 
 def test_a_batch_waits_once_and_the_env_is_moved_as_stock_torchrl_moves_it():
     with install():
-        collector = Collector(env := game(None), player(DEVICE), device="mps", **SIZES)
+        collector = Collector(env := game(None), player(DEVICE), device="mps", postproc=MultiStep(0.9, 3), **SIZES)
         with softmps.traffic() as spent:
             assert len(list(collector)) == 3
     assert spent["waits"] == 3 and isinstance(collector, Collector)
