@@ -87,8 +87,9 @@ def race(entries, repeats, timed=lambda name: True):
 def draw(speeds, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    for axes, (title, bars) in zip(figure.subplots(2, 2).flat, speeds.items(), strict=False):
+    figure = Figure(figsize=(9, 7.5), layout="constrained")
+    for place, (title, bars) in enumerate(speeds.items(), 1):
+        axes = figure.add_subplot(3, 2, place)
         colours = ["tab:blue" if name.startswith("mps-") else "darkgrey" for name in bars]
         axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt="%.2f×", padding=2)
         axes.set(title=title, xlim=(0, max(bars.values()) * 1.4))
@@ -103,7 +104,17 @@ def main():
     parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--chart")
     args = parser.parse_args()
-    columns = "Workload", "Collector", "Frames/s (range)", "Speed", "Waits", "Copies", "Bytes", "Peak MiB"
+    columns = (
+        "Workload",
+        "Collector",
+        "Frames/s (range)",
+        "Against stock",
+        "Against SB3",
+        "Waits",
+        "Copies",
+        "Bytes",
+        "Peak MiB",
+    )
     print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
     speeds = {}
     for title in args.workloads:
@@ -114,13 +125,13 @@ def main():
         }
         # Processor time leaves a GPU's work out, and the software device's means nothing.
         results = race(entries, args.repeats, timed := lambda name: not name.endswith("on mps"))
-        stock = mean(results[CONTENDERS[0][0]][0])
+        stock, peer = (mean(results[name][0]) for name in (CONTENDERS[0][0], "Stable-Baselines3"))
         for name, (seconds, memory, spent) in results.items():
-            timing = "– | –"
+            timing = "– | – | –"
             if timed(name):
                 speeds.setdefault(title, {})[name] = speed = stock / mean(seconds)
                 rates = f"{frames / mean(seconds):,.0f} ({frames / max(seconds):,.0f}–{frames / min(seconds):,.0f})"
-                timing = f"{rates} | {speed:.2f}×"
+                timing = f"{rates} | {speed:.2f}× | {peer / mean(seconds):.2f}×"
             copies, size = spent["uploads"] + spent["downloads"], spent["bytes_up"] + spent["bytes_down"]
             traffic = f"{spent['waits'] / frames:.3g} | {copies / frames:.3g} | {size / frames:,.0f}"
             print(f"| {title} | {name} | {timing} | {traffic} | {memory:,.0f} |", flush=True)

@@ -15,11 +15,21 @@ def stock(workload, frames, policy_on="cpu", **options):
     return lambda: next(batches)
 
 
-def ours(workload, frames, vector=False, **options):
+def vector_env(workload):
+    return gymnasium.vector.SyncVectorEnv([workload.gym] * workload.envs)
+
+
+def pool(workload):
+    """Processor time counts the pool's thread too."""
+    import envpool
+
+    return envpool.make_gymnasium(workload.name, num_envs=workload.envs, num_threads=1)
+
+
+def ours(workload, frames, simulator=lambda workload: workload.simulator(), **options):
     from mps_transforms import make_collector, mps_ready
 
-    simulator = gymnasium.vector.SyncVectorEnv([workload.gym] * workload.envs) if vector else workload.simulator()
-    env = mps_ready(simulator, StepCounter(), device=DEVICE, normalize=not workload.pixels)
+    env = mps_ready(simulator(workload), StepCounter(), device=DEVICE, normalize=not workload.pixels)
     env.set_seed(0)
     return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames, **options).next
 
@@ -76,11 +86,11 @@ def by_hand(workload, frames):
 # The name, the function and its options, and the workloads that it runs (all, if none are named).
 CONTENDERS = [
     ("Stock TorchRL, all on the CPU", stock, {}, ()),
-    ("Stock TorchRL, compiled", stock, {"compile_policy": True}, ("tutorial",)),
     ("Stock TorchRL, actor on mps", stock, {"policy_on": DEVICE, "policy_device": DEVICE, "env_device": "cpu"}, ()),
     ("mps-transforms", ours, {}, ()),
-    ("mps-transforms, compiled", ours, {"compile_policy": True}, ("tutorial",)),
-    ("mps-transforms, vector env", ours, {"vector": True}, ("16 envs",)),
+    ("mps-transforms, vector env", ours, {"simulator": vector_env}, ("16 envs",)),
+    ("mps-transforms, EnvPool", ours, {"simulator": pool}, ("16 envs",)),
+    ("mps-transforms, lean=False", ours, {"lean": False}, ()),
     ("mps-transforms, actor on mps", ours, {"act_on": "device"}, ()),
     ("Stable-Baselines3", stable_baselines, {}, ()),
     ("Hand-written loop", by_hand, {}, ()),

@@ -15,11 +15,27 @@ class Scaled(nn.Module):
         return pixels.movedim(-1, -3) / 255
 
 
+class OwnNetwork(nn.Module):
+    """The tutorial's network as a user would write it."""
+
+    def __init__(self, features, actions):
+        super().__init__()
+        self.hidden = nn.ModuleList([nn.Linear(features, 256), nn.Linear(256, 256), nn.Linear(256, 256)])
+        self.out = nn.Linear(256, 2 * actions)
+
+    def forward(self, observation):
+        for layer in self.hidden:
+            observation = layer(observation).tanh()
+        loc, scale = self.out(observation).chunk(2, -1)
+        return loc, nn.functional.softplus(scale + 0.54).clamp_min(1e-4)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     envs: int = 1
     pixels: bool = False
+    own_network: bool = False
     repeats: int = 1  # Of the observation, to make it wider.
 
     def gym(self):
@@ -52,6 +68,8 @@ class Workload:
     def network(self):
         """From an observation to the parameters of the action's distribution."""
         env = self.gym()
+        if self.own_network:
+            return OwnNetwork(env.observation_space.shape[0], env.action_space.shape[0])
         if not self.pixels:
             sizes = env.observation_space.shape[0], 2 * env.action_space.shape[0]
             return nn.Sequential(MLP(*sizes, num_cells=[256] * 3), NormalParamExtractor())
@@ -81,6 +99,7 @@ class Workload:
 
 WORKLOADS = {
     "tutorial": Workload("InvertedDoublePendulum-v4"),
+    "own network": Workload("InvertedDoublePendulum-v4", own_network=True),
     "16 envs": Workload("InvertedDoublePendulum-v4", envs=16),
     "Humanoid": Workload("Humanoid-v5"),
     "pixels": Workload("CartPole-v1", pixels=True),

@@ -44,6 +44,11 @@ def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: 
     return TensorDict._new_unsafe(entries, like.batch_size, device, like._maybe_names(), nested=False)
 
 
+def plain_tensordict(entries: dict[Any, Any], shape: torch.Size) -> TensorDict:
+    """A tensordict of `entries`, which are known to fit it."""
+    return TensorDict._new_unsafe(entries, shape, nested=False)
+
+
 def overwrite(data: TensorDictBase, source: TensorDictBase) -> None:
     """Give `data` the entries and the device of `source`. No public call sets a device without moving the leaves."""
     data.clear_device_().update(source)
@@ -82,6 +87,33 @@ def set_stack(env: EnvBase, stack: Transform) -> None:
 def wraps_a_library(env: EnvBase) -> bool:
     """Whether `env` adapts another library's simulator. Those adapters share no public base class."""
     return isinstance(env, _EnvWrapper)
+
+
+def wrapped(env: EnvBase) -> Any:
+    """The other library's env that `env` adapts."""
+    return env._env
+
+
+def takes_arrays(env: EnvBase) -> bool:
+    """Whether a Gymnasium adapter turns actions into NumPy's, and leaves resets to TorchRL."""
+    return env._convert_actions_to_numpy and not vars(env).get("_torchrl_native_autoreset")
+
+
+def members_of(env: BatchedEnvBase) -> list[EnvBase]:
+    """The envs of a `SerialEnv`, which it makes when it starts."""
+    if env.is_closed:
+        env.start()
+    return env._envs
+
+
+def last_resets(env: BatchedEnvBase) -> TensorDictBase | None:
+    """The buffer in which a batched env of like members keeps what each gave at its last reset."""
+    return env.shared_tensordict_parent if env._use_buffers and env._single_task else None
+
+
+def method_of(transform: Transform, role: str) -> Any:
+    """What an env calls for a `"step"`, for a `"reset"`, or for the `"inverse"` of its input."""
+    return {"step": transform._step, "reset": transform._reset, "inverse": transform._inv_call}[role]
 
 
 def batch_options(env: BatchedEnvBase) -> dict[str, Any]:
@@ -153,6 +185,12 @@ def start_episodes(collector: Any) -> None:
     """Reset the env of `collector`. The public `reset` builds on the last step's data, which may be half made."""
     collector._flush_trajectory_assembly()
     collector._make_carrier()
+
+
+def reset_for_batch(collector: Any) -> None:
+    """What `reset_at_each_iter=True` does. Only TorchRL 0.15 gives the new episodes ids of their own."""
+    collector._carrier.update(collector.env.reset())
+    getattr(collector, "_start_new_trajectories", int)()
 
 
 def add_steps(collector: Any, batch: TensorDictBase) -> None:
@@ -245,10 +283,38 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict, dict]:
     return module._parameters, module._buffers
 
 
-def start_trajectory(collector: Any) -> None:
-    """Give a collector's one env its next trajectory id, without the masks that a batch of envs needs."""
-    new = collector._traj_pool.get_traj_and_increment(1)
-    collector._carrier.set(("collector", "traj_ids"), new.view(collector._carrier.shape))
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything runs before or after the `forward` of `module`."""
+    everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
+    return any((module._forward_hooks, module._forward_pre_hooks, *everywhere, module._compiled_call_impl))
+
+
+def parts_of(sequence: Any) -> list[Any]:
+    """The modules of a `TensorDictSequential`, whether it keeps them in a list or by name."""
+    return list(sequence._module_iter())
+
+
+def runs_every_part(sequence: Any) -> bool:
+    """Whether a `TensorDictSequential` does no more than call its parts in turn."""
+    return getattr(sequence, "_requires_sample", True) and not (
+        sequence.partial_tolerant or sequence._select_before_return
+    )
+
+
+def calls_by_position(wrapper: Any) -> bool:
+    """Whether a `TensorDictModule` calls its module with its inputs in order, and writes all outputs in place."""
+    special = wrapper._kwargs is not None or wrapper.method or wrapper.method_kwargs or wrapper._get_kwargs
+    return not special and wrapper.inplace is True and wrapper.out_keys == wrapper.out_keys_source
+
+
+def has_own_generator(sampler: Any) -> bool:
+    """Whether a probabilistic module swaps the global random generator for another while it samples."""
+    return any(getattr(sampler, name, None) is not None for name in ("_generator", "_generator_key"))
+
+
+def count_steps(collector: Any, frames: int) -> None:
+    """Count `frames` where TorchRL 0.15 counts those that have been stepped."""
+    getattr(collector, "_record_stepped_frames", int)(frames)
 
 
 def open_workers(collector: Any) -> dict[int, Any]:

@@ -39,6 +39,7 @@ SIGNATURES = {
     "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000)",
     "watch_transfers": "()",
 }
+ADDED_BY_NAME = {"make_collector": {"lean": None}, "mps_ready": {"num_envs": None}}
 FLAGS = {
     "ppo": "--env --frames --device --seed --out --act-on --envs --workers --compile --resume --overwrite",
     "bench": "--env --envs --json --device --frames --repeats",
@@ -56,7 +57,9 @@ def test_the_public_signatures(name):
     for part in name.split("."):
         target = getattr(target, part)
     bare = [each.replace(annotation=each.empty) for each in inspect.signature(target).parameters.values()]
-    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+    added = ADDED_BY_NAME.get(name, {})
+    assert str(inspect.Signature([each for each in bare if each.name not in added])) == SIGNATURES[name]
+    assert {each.name: each.default for each in bare if each.name in added and each.kind is each.KEYWORD_ONLY} == added
 
 
 @pytest.mark.parametrize("command", FLAGS)

@@ -38,8 +38,11 @@ INHERITED = {
     Pipeline: (
         "_step _reset _reset_on_native_autoreset _post_step_mdp_hooks _rebuild_up_to _check_batched_worker_compat"
     ),
-    CastEnv: "_step _step_proc_data _reset_proc_data _complete_done _simple_done _cache",
-    LocalCollector: "_update_traj_ids _frames _iter _ignore_rb",
+    CastEnv: "_reset_proc_data _simple_done",
+    LocalCollector: (
+        "_frames _iter _ignore_rb _carrier _final_rollout _use_buffers _traj_pool _wrapped_policy _policy_output_keys "
+        "_should_use_random_frames _maybe_set_truncated"
+    ),
     SyncWorkers: "_frames _iter _traj_pool",
     Ready: "_sample _transform",
     _FollowingEvaluator: "_prepare_weights_dict",
@@ -92,13 +95,6 @@ def test_no_other_private_name_of_theirs_is_used_or_shadowed():
     assert (used - defined | inherited) - set(" ".join(INHERITED.values()).split()) == set()
 
 
-def test_an_envs_cache_is_emptied_with_its_specs():
-    env = envs.TransformedEnv(Wide())
-    env._cache["ours"] = 1
-    env.empty_cache()
-    assert "ours" not in env._cache
-
-
 def test_a_module_reads_its_device_through_the_function_that_onhost_watches():
     assert "_parse_to(" in inspect.getsource(torch.nn.Module.to)
 
@@ -110,12 +106,15 @@ def test_a_wrapper_and_a_random_policy_copy_the_action_spec_and_a_move_drops_its
     assert [spec.mask for spec in (*copies, base.action_spec.to("meta"))] == [None] * 3
 
 
-def test_the_lean_step_leaves_out_only_partial_steps_and_presets():
-    """`CastEnv._step` stands in for this method, so a new call in it has to be looked at."""
-    source = inspect.getsource(envs.TransformedEnv._step)
-    calls = ["self.transform.inv(", "self.base_env._step(", "self.base_env._complete_done(", "self.transform._step("]
-    assert sorted(calls, key=source.index) == calls
-    assert source.count("self.transform.") == 2 and source.count("self.base_env._") == 2
+def test_the_lean_path_has_looked_at_all_that_torchrls_rollout_reads():
+    """`_lean_rollout` stands in for this method, so a new option in it has to be followed or refused."""
+    known = """pre_collect_hook reset_at_each_iter _carrier env _start_new_trajectories _use_buffers track_traj_ids
+    _final_rollout exploration_type frames_per_batch _should_use_random_frames policy_device env_device storing_device
+    _policy_output_keys _cast_to_policy_device _cast_to_env_device no_cuda_sync _sync_policy _sync_env _sync_storage
+    compiled_policy cudagraphed_policy _weight_update_lock _wrapped_policy _carrier_has_no_device _compact_next_keys
+    _record_stepped_frames replay_buffer _ignore_rb extend_buffer _record_replay_write _increment_frames interruptor
+    _update_traj_ids _maybe_set_truncated verbose"""
+    assert set(re.findall(r"self\.(\w+)", inspect.getsource(Collector.rollout))) <= set(known.split())
 
 
 def test_compose_hands_every_transform_the_same_inverted_input():

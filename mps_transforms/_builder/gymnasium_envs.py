@@ -13,9 +13,11 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper, set_gym_backend
 
 
 def is_env(source: object) -> bool:
-    """Whether `source` is a Gymnasium env or vector env."""
+    """Whether `source` is a Gymnasium env or vector env, or an EnvPool pool."""
     gymnasium = sys.modules.get("gymnasium")
-    return gymnasium is not None and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv)
+    return _is_pool(source) or (
+        gymnasium is not None and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv)
+    )
 
 
 def from_id(name: str) -> EnvBase:
@@ -37,7 +39,11 @@ def wrap(env: Any) -> EnvBase:
     """A Gymnasium env or vector env as a TorchRL env."""
     import gymnasium
 
-    if isinstance(env, gymnasium.vector.VectorEnv):
+    if _is_pool(env):
+        from .pools import Pool
+
+        env = Pool(env)
+    elif isinstance(env, gymnasium.vector.VectorEnv):
         from .vector_envs import ResetOnRequest
 
         env = ResetOnRequest(env)
@@ -59,6 +65,11 @@ def warn_of_offsets(simulator: EnvBase) -> None:
                         f"Shift them in a gymnasium.wrappers.Transform{kind} whose space starts at 0.",
                         stacklevel=3,
                     )
+
+
+def _is_pool(source: object) -> bool:
+    pools = sys.modules.get("envpool.python.envpool")
+    return pools is not None and isinstance(source, pools.EnvPoolMixin)
 
 
 def _leaf_spaces(space: Any) -> Iterator[Any]:

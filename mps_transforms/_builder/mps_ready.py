@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +22,7 @@ from .gymnasium_envs import warn_of_offsets
 from .normalize import with_normalisers
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
-from .simulator import make_env, settle, unwrap
+from .simulator import make_batch, make_env, settle, unwrap
 
 _ADDED_AS = "_added_by_mps_ready_as"
 
@@ -33,18 +34,21 @@ def mps_ready(
     keys: NestedKey | Iterable[NestedKey] | None = None,
     normalize: bool | NestedKey | Iterable[NestedKey] = False,
     stats_frames: int = 1000,
+    num_envs: int | None = None,
 ) -> ReadyEnv:
     """Make `env` deliver float32 data on the device, while its simulator and its transforms run where they belong.
 
     Args:
-        env: A TorchRL env (plain, transformed or batched), a Gymnasium env or id, or a function that makes one.
-            Given an env from an earlier call, its device and its keys are the defaults.
+        env: A TorchRL env (plain, transformed or batched), a Gymnasium env or id, an EnvPool pool, or a function that
+            makes one. Given an env from an earlier call, its device and its keys are the defaults.
         *transforms: Transforms to add. They keep their order, and stock dtype and device casts give way to one cast.
             One of the same type and keys as one that an earlier call added replaces it.
         device: Where the data goes. `None` means `mps`, else `cuda`, else the CPU.
         keys: Move only these keys, which are the policy's inputs. By default everything moves.
         normalize: `True` normalises every floating-point vector observation, and a list names the keys.
         stats_frames: How many frames of random actions calibrate a normaliser that has no statistics.
+        num_envs: Make a batch of this many from the id or the function. Its members share the transforms that are
+            given here, and so one set of statistics. Each has a seed of its own, which `torch.manual_seed` decides.
 
     Returns:
         A `TransformedEnv` that ends in the cast.
@@ -53,7 +57,7 @@ def mps_ready(
     stats_frames = check_frames("stats_frames", stats_frames)
     added = as_transforms(transforms)
     device = None if device is None else resolve_device(device)
-    given = make_env(env)
+    given = make_env(env) if num_envs is None else make_batch(env, num_envs)
     simulator, inherited = unwrap(given)
     stack = _merge(inherited, added)
 
@@ -67,7 +71,11 @@ def mps_ready(
     warn_of_offsets(simulator)
     if normalize not in (False, None):
         stack = with_normalisers(simulator, stack, None if normalize is True else as_keys(normalize), cast.device)
-    if isinstance(env, str) and any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in stack):
+    if (
+        isinstance(env, str)
+        and num_envs is None
+        and any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in stack)
+    ):
         # Nobody else can seed this simulator before calibration, so torch.manual_seed decides the statistics.
         simulator.set_seed(int(torch.randint(2**31, ())))
 
@@ -76,6 +84,8 @@ def mps_ready(
     assemble(pipeline, stack, cast)
     if isinstance(env, ReadyEnv):
         pipeline.source = env.transform.source
+    elif num_envs is not None:
+        pipeline.source = CloudpickleWrapper(functools.partial(make_batch, env, num_envs))
     elif isinstance(env, str) or (callable(env) and not isinstance(env, EnvBase)):
         pipeline.source = env if isinstance(env, str) else CloudpickleWrapper(env)
     return ready

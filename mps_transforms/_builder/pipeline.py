@@ -39,10 +39,6 @@ class _Roster:
         """Read at the first step, since some transforms know their keys only once the env is built."""
         return [t for t in reversed(self.all) if t in self._own_inverse or t.in_keys_inv]
 
-    @functools.cached_property
-    def only_casts_invert(self) -> bool:
-        return all(t in self.casts for t in self.inverse)
-
 
 class Pipeline(Compose):
     """Transforms that are each on their own side of the cast, and so never move as one.

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import EnvBase, EnvCreator, Transform, TransformedEnv
+from torchrl.envs import EnvBase, EnvCreator, SerialEnv, Transform, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -17,6 +19,7 @@ from .._transforms.stack import flatten
 from . import gymnasium_envs
 from .stepping import CastEnv
 
+MAX_ENVS = 4096
 _ON_DEVICE_LIBRARIES = ("Vmas", "Isaac", "Brax", "MJLab", "MujocoPlayground", "Genesis")
 
 
@@ -54,6 +57,20 @@ def make_env(source: Any) -> EnvBase:
         if "MPS" not in str(error):
             raise
     return OnHost(source)()  # The function put a float64 simulator on the device.
+
+
+def make_batch(source: Any, count: int) -> EnvBase:
+    """`count` envs from an id or a function, in one process, each with its own seed."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_ENVS:
+        raise ValueError(f"num_envs={count!r} must be a whole number from 1 to {MAX_ENVS:,}, or be left out.")
+    if not (isinstance(source, str) or callable(source)) or isinstance(source, EnvBase):
+        raise TypeError(
+            f"num_envs needs an id or a function to make each member, and got one {type(source).__name__}. "
+            "Write mps_ready(lambda: GymEnv(...), num_envs=n), or leave num_envs out if this is a batch already."
+        )
+    batch = SerialEnv(int(count), functools.partial(make_env, source) if isinstance(source, str) else OnHost(source))
+    batch.set_seed(int(torch.randint(2**31, ())))
+    return batch
 
 
 def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:

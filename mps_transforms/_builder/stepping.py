@@ -1,11 +1,10 @@
-"""How a `ReadyEnv` steps and resets: as a `TransformedEnv` does, with fewer waits and fewer lookups."""
+"""How a `ReadyEnv` steps and resets: as a `TransformedEnv` does, with fewer waits."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.envs import AsyncEnvPool, EnvBase, TransformedEnv
 
 from .._transfer.simulator_side import is_partial
@@ -52,30 +51,6 @@ class CastEnv(TransformedEnv):
                 "Build the env without keys=, or pass break_when_any_done=False."
             )
         return super().rollout(*args, **kwargs)
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """TorchRL's step, without its handling of partial steps, presets and missing flags where there are none."""
-        simulator, stack = self.base_env, self.transform
-        if not (stack.roster.only_casts_invert and {"_step", "next"}.isdisjoint(tensordict.keys())):
-            return super()._step(tensordict)
-        given = stack.inv(tensordict)
-        result = simulator._step(given)
-        if not self._is_complete(result, simulator, "full_done_spec"):
-            simulator._complete_done(simulator.full_done_spec, result)
-        return stack._step(given, result)
-
-    def _step_proc_data(self, result: TensorDictBase) -> TensorDictBase:
-        if self._is_complete(result, self, "full_reward_spec") and not self.run_type_checks:
-            return result
-        return super()._step_proc_data(result)
-
-    def _is_complete(self, data: TensorDictBase, env: EnvBase, spec: str) -> bool:
-        """Whether `data` has each leaf of `env`'s `spec` at its root, and in its shape."""
-        shapes: list[tuple[NestedKey, torch.Size]] | None = self._cache.get(("shapes", spec))
-        if shapes is None:
-            shapes = self._cache["shapes", spec] = [(key, leaf.shape) for key, leaf in getattr(env, spec).items()]
-        entries = dict(data.items()) if type(data) is TensorDict else {}
-        return all(type(value := entries.get(key)) is torch.Tensor and value.shape == shape for key, shape in shapes)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         crossing = self.transform.cast.crossing

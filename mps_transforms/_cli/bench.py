@@ -42,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     if device != CPU:
         placements[f"CPU actor, {device.type} learner"] = (device, "cpu")
         placements[f"all on {device.type}"] = (device, "device")
-    rounds = {name: _round(args.env, args.envs, frames, *placement) for name, placement in placements.items()}
+    rounds, paths = {}, {}
+    for name, placement in placements.items():
+        rounds[name], paths[name] = _round(args.env, args.envs, frames, *placement)
     facts = machine(device)
     print(f"{args.env}, {args.envs} env(s), {frames} frames a batch, on {facts['device']}", flush=True)
 
@@ -55,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         f"collector = make_collector(mps_ready({args.env!r}, device={learner.type!r}), policy.to({learner.type!r}), "
         f"act_on={act_on!r}, frames_per_batch={frames})"
     )
-    notes = []
+    notes = [f"'{name}' takes {path}." for name, path in paths.items()]
     if len(ranked) > 1 and results[ranked[0]]["total"]["max"] > results[ranked[1]]["total"]["min"]:
         notes.append(f"The ranges of '{ranked[0]}' and '{ranked[1]}' overlap, so either will do.")
     if is_software_device(device):
@@ -75,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _round(
     name: str, envs: int, frames: int, device: torch.device, act_on: Literal["cpu", "device"]
-) -> Callable[[], dict[str, float]]:
-    """A function that collects a batch, learns from it, and returns the seconds that each took."""
+) -> tuple[Callable[[], dict[str, float]], str]:
+    """A function that collects a batch, learns from it and returns the seconds of each; and the collector's path."""
     torch.manual_seed(0)
     env = make_env(name, device, envs, stats_frames=frames)
     agent = Agent(env, device)
@@ -91,7 +93,7 @@ def _round(
         end = time.perf_counter()
         return {"collect": middle - start, "learn": end - middle, "total": end - start}
 
-    return play
+    return play, collector.path()
 
 
 def _summary(seconds: list[float]) -> dict[str, Any]:

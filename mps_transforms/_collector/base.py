@@ -42,6 +42,13 @@ class CurrentCollector(BaseCollector):
     def _count_update(self, workers: Sequence[int]) -> None:
         raise NotImplementedError
 
+    def path(self) -> str:
+        """Which loop collects, and why."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\nIt takes {self.path()}."
+
     def _publish(self) -> None:
         """Tell the workers, if there are any, of the policy and the env as they are now."""
 

@@ -57,6 +57,7 @@ class Feed:
     first: Update
     seed: int
     file: Path | None
+    lean: bool | None
 
     def __post_init__(self) -> None:
         self._serial: bytes | None = None
@@ -90,7 +91,7 @@ class WorkerCollector(LocalCollector):
             env.set_seed(self._feed.seed)
             _seed_generators(self._feed.seed)
             kwargs.pop("policy", None)
-            super().__init__(ActingEnv(env), self.policy, None, **kwargs)
+            super().__init__(ActingEnv(env), self.policy, None, self._feed.lean, **kwargs)
             self._take_version(self._feed.first)
 
     @contextlib.contextmanager

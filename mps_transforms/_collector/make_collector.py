@@ -43,7 +43,12 @@ def _also_as_create_env_fn(function: Callable[_Arguments, BaseCollector]) -> Cal
 
 @_also_as_create_env_fn
 def make_collector(
-    env: Any, policy: Any = None, *, act_on: Literal["cpu", "device"] = "cpu", **collector_kwargs: Any
+    env: Any,
+    policy: Any = None,
+    *,
+    act_on: Literal["cpu", "device"] = "cpu",
+    lean: bool | None = None,
+    **collector_kwargs: Any,
 ) -> BaseCollector:
     """A TorchRL collector that acts with current weights and delivers each batch to the device at once.
 
@@ -53,6 +58,8 @@ def make_collector(
         policy: As in TorchRL. It stays where it is, and needs no `update_policy_weights_()`.
         act_on: `"cpu"` acts with a CPU copy of the policy. `"device"` acts with the policy itself, and moves its
             inputs at each step.
+        lean: `None` takes the lean path where it can, which gives TorchRL's batch several times as fast. `True`
+            insists on it, and `False` never takes it. `print(collector)` says which is taken, and why.
         **collector_kwargs: Those of TorchRL's `Collector`. `num_collectors=n` runs workers, synchronously unless
             `sync=False`, and `backend="ray"` runs them on Ray. The batch arrives on `storing_device`, else on
             `device`, else on the env's device; with `replay_buffer=` it stays on the CPU.
@@ -63,6 +70,8 @@ def make_collector(
     refuse_default_device()
     if act_on not in ("cpu", "device"):
         raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu' for a CPU copy of the policy, or 'device' for itself.")
+    if lean is not None and not isinstance(lean, bool):
+        raise ValueError(f"Unknown lean={lean!r}. Use True or False, or leave it out for the lean path where it works.")
     given = dict(collector_kwargs.pop("backend_options", None) or {}) | collector_kwargs
     kwargs = {name: value for name, value in given.items() if value is not None}
     backend = arguments.take_backend(kwargs, env)
@@ -91,10 +100,10 @@ def make_collector(
     if backend.workers:
         warn_of_running_statistics(owners[0])
         seats = [Seat(*each) for each in zip(policies, map(acting.__getitem__, owners), functions, strict=True)]
-        collector = _workers_class(backend)(seats, **kwargs)
+        collector = _workers_class(backend)(seats, lean=lean, **kwargs)
     else:
         kwargs["return_same_td"] = "replay_buffer" not in kwargs  # Delivery has made a copy, so TorchRL needn't.
-        collector = LocalCollector(acting[owners[0]], policies[0], Actor() if acts_on == CPU else None, **kwargs)
+        collector = LocalCollector(acting[owners[0]], policies[0], Actor() if acts_on == CPU else None, lean, **kwargs)
     if receivers:  # Only now, so that they find the user's policy.
         collector.register_scheme_receiver(receivers)
     return collector

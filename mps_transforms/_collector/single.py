@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import StepCounter
+from torchrl.envs import StepCounter, set_exploration_type
 
 from .. import _upstream
 from .._acting.acting_env import ActingEnv
 from .._acting.actor import Actor, uses_device
 from .._acting.shipping import Relay
+from .._lean import loop
+from .._lean.plan import Plan, describe, plan
+from .._lean.policy import Step
+from .._lean.values import Unsupported, Values, as_tensordict, as_values
 from .._transfer.devices import CPU
 from .._transfer.simulator_side import home_of
 from .._transfer.trees import path_of, spec_keys
 from .base import END, CurrentCollector
+from .choice import insisting, obstacle
 from .policy import RandomActor, naming_act_on, output_keys
 
 _Result = TypeVar("_Result")
@@ -31,8 +36,11 @@ class LocalCollector(CurrentCollector, Collector):
 
     pre_collect_hook: Callable[[], None] | None
 
-    def __init__(self, env: ActingEnv, policy: Any, actor: Actor | None, **kwargs: Any) -> None:
-        self._acting_env, self._actor = env, actor
+    def __init__(
+        self, env: ActingEnv, policy: Any, actor: Actor | None, lean: bool | None = None, **kwargs: Any
+    ) -> None:
+        self._acting_env, self._actor, self._lean = env, actor, lean
+        self._obstacle = obstacle(kwargs, lean, env.transform.cast.device)
         self._undo: list[Callable[[], Any]] = []
         self._cut_short = False
         self._relay: Relay | None = None  # Once it collects in the background.
@@ -42,7 +50,8 @@ class LocalCollector(CurrentCollector, Collector):
             self._ignore_rb = kwargs["extend_buffer"] = True
         self.policy = policy = RandomActor(env) if policy is None else policy
         self._act(functools.partial(self._set_up, policy, kwargs))
-        self._done_keys = self.env.done_keys
+        if lean:
+            self._plan()
 
     def _set_up(self, policy: Any, kwargs: dict[str, Any]) -> None:
         self._acting, self._outputs = self._fresh_copy(), output_keys(policy)
@@ -89,13 +98,39 @@ class LocalCollector(CurrentCollector, Collector):
         return self._act(self._collect)
 
     def _collect(self) -> TensorDictBase:
-        if gc.isenabled():  # A batch's steps all live until it is stacked, so looking for cycles only costs time.
-            self._undo.append(gc.enable)
-            gc.disable()
         self._take_policy()
+        if isinstance(found := self._plan(), Plan):
+            return self._lean_rollout(found)
         self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
         self.pre_collect_hook = None
         return super().rollout()
+
+    def _plan(self) -> Plan | Unsupported:
+        found = self._obstacle or plan(self.env, self._wrapped_policy, self._policy_output_keys, self.frames_per_batch)
+        return insisting(found, self._lean)
+
+    @torch.no_grad()
+    def _lean_rollout(self, plan: Plan) -> TensorDictBase:
+        """What TorchRL's `rollout` does around its loop, around the lean one."""
+        if self.reset_at_each_iter:
+            _upstream.reset_for_batch(self)
+
+        def at_random(now: Values) -> Values:
+            return now | as_values(self.env.rand_action())
+
+        def actor() -> Sequence[Step]:
+            return [at_random] if self._should_use_random_frames() else plan.policy
+
+        with set_exploration_type(self.exploration_type):
+            start, new_ids = as_values(self._carrier), self._traj_pool.get_traj_and_increment
+            frames, following = loop.run(plan, start, self.frames_per_batch, actor, new_ids)
+        self._carrier = as_tensordict(following, plan.env.shape)
+        batch = loop.stacked(frames, plan.env.shape, self._final_rollout if self._use_buffers else None)
+        _upstream.count_steps(self, batch.numel())
+        return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
+
+    def path(self) -> str:
+        return describe(self._obstacle or plan(self.env, None, self._policy_output_keys, 1))
 
     def _take_policy(self) -> None:
         policy, acting = self.policy, self._fresh_copy()
@@ -133,16 +168,6 @@ class LocalCollector(CurrentCollector, Collector):
             if batch is END:
                 return
             yield batch
-
-    def _update_traj_ids(self, env_output: TensorDictBase) -> None:
-        outcome = env_output.get("next")
-        flags = [outcome.get(key) for key in self._done_keys]
-        if not any(flag.item() if flag.numel() == 1 else flag.any() for flag in flags):
-            return
-        if self.n_env == 1:
-            _upstream.start_trajectory(self)
-        else:
-            super()._update_traj_ids(env_output)
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         self._act(functools.partial(super().reset, index, **kwargs))

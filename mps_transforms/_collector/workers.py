@@ -11,7 +11,10 @@ from tensordict import TensorDictBase
 
 from .._acting.acting_env import ActingEnv
 from .._acting.shipping import Sender
+from .._lean.plan import Plan, describe, plan
+from .._lean.values import Unsupported
 from .base import CurrentCollector
+from .choice import insisting, obstacle
 from .in_worker import EnvRecipe, Feed, Update
 from .policy import output_keys
 from .worker_envs import FollowedEnv, pickled_env
@@ -31,8 +34,10 @@ class WorkersCollector(CurrentCollector):
     total_frames: float
     postproc: Any
 
-    def __init__(self, seats: Sequence[Seat], **kwargs: Any) -> None:
-        self._seats, self._options = list(seats), kwargs
+    def __init__(self, seats: Sequence[Seat], lean: bool | None = None, **kwargs: Any) -> None:
+        self._seats, self._options, self._lean = list(seats), kwargs, lean
+        if lean:
+            insisting(self._plan(), lean)
         self.policy = seats[0].policy
         self._followed = {env: FollowedEnv(env) for env in dict.fromkeys(self._envs())}
         # Workers with the same policy and env share an update, which goes by the first of them.
@@ -63,6 +68,16 @@ class WorkersCollector(CurrentCollector):
         """Which worker `error` comes from, and why."""
         raise NotImplementedError
 
+    def _plan(self) -> Plan | Unsupported:
+        """What the first worker finds for itself."""
+        first = self._seats[0]
+        return obstacle(self._options, self._lean, first.env.transform.cast.device) or plan(
+            first.env, None, output_keys(first.policy), 1
+        )
+
+    def path(self) -> str:
+        return describe(self._plan())
+
     def _launch(self) -> None:
         """Start workers, each with a seed of its own that `torch.manual_seed` decides."""
         policy, updates = self.policy, self._updates()
@@ -70,7 +85,9 @@ class WorkersCollector(CurrentCollector):
         sources = [(seat.env, seat.function) for seat in self._seats]
         pickled = {(env, function): pickled_env(env.owner, function) for env, function in dict.fromkeys(sources)}
         seeds = torch.randint(2**31, [len(sources)]).tolist()
-        feeds = [Feed(updates[i], seed, self._file_for(i)) for i, seed in zip(self._leaders, seeds, strict=True)]
+        feeds = [
+            Feed(updates[i], seed, self._file_for(i), self._lean) for i, seed in zip(self._leaders, seeds, strict=True)
+        ]
         try:
             self._launching = True
             self._start_workers([EnvRecipe(pickled[source]) for source in sources], feeds, dict(self._options))

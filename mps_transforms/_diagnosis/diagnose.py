@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .._builder.simulator import StandIn, is_misplaced, make_env
+from .._lean.plan import describe, plan
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transforms.casts import DeviceCast
 from . import stack_checks
@@ -39,7 +40,7 @@ def diagnose(
         replay_buffer: A replay buffer for the env's data.
 
     Returns:
-        A report with `ok` and `findings`. Each finding has `kind`, `where`, `cause`, `repair` and `error`.
+        A report with `ok`, `findings` and `path`. Each finding has `kind`, `where`, `cause`, `repair` and `error`.
     """
     if policy is not None and not callable(policy):
         raise TypeError(f"Expected a policy, got {policy!r}. Pass device= and replay_buffer= by name.")
@@ -55,6 +56,7 @@ def diagnose(
 
     with preserved_random_state(), contextlib.ExitStack() as undo:
         built = data = None
+        path = ""
         try:
             built = _build(env, undo)
             data = _check_env(built, name == "mps", ready, findings, undo)
@@ -63,9 +65,11 @@ def diagnose(
         if policy is not None:
             with preserved(policy):
                 findings += check_policy(policy, built, data, learner if device else None, name == "mps")
+        if built is not None and data is not None:
+            path = f"make_collector takes {describe(plan(built, None, getattr(policy, 'out_keys', ()), 1))}."
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, data, name)
-    return Report(findings)
+    return Report(findings, path)
 
 
 def _check_machine(device: DeviceLike | None) -> tuple[torch.device | None, list[Finding]]:

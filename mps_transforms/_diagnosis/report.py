@@ -45,9 +45,11 @@ class Report:
 
     Attributes:
         findings: The faults, each cause before its consequences.
+        path: Which loop `make_collector` takes for the env and the policy, and why. Empty if the env fails.
     """
 
     findings: list[Finding]
+    path: str = ""
 
     @property
     def ok(self) -> bool:
@@ -55,7 +57,8 @@ class Report:
         return not self.findings
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._title(), *(f"{number}. {each}" for number, each in enumerate(self.findings, 1))])
+        numbered = (f"{number}. {each}" for number, each in enumerate(self.findings, 1))
+        return "\n\n".join(filter(None, [self._title(), *numbered, self.path]))
 
     def _repr_html_(self) -> str:
         items = []
@@ -65,7 +68,8 @@ class Report:
                 "" if finding.error is None else f"<p>Error: <samp>{html.escape(_summary(finding.error))}</samp></p>"
             )
             items.append(f"<li><b>{kind}</b> <code>{where}</code><p>{cause}</p>{error}Repair:<pre>{repair}</pre></li>")
-        return f"<div><p><b>{self._title()}</b></p><ol>{''.join(items)}</ol></div>"
+        path = self.path and f"<p>{html.escape(self.path)}</p>"
+        return f"<div><p><b>{self._title()}</b></p><ol>{''.join(items)}</ol>{path}</div>"
 
     def _title(self) -> str:
         return {0: "No findings.", 1: "1 finding"}.get(len(self.findings), f"{len(self.findings)} findings")

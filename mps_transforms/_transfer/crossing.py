@@ -70,7 +70,7 @@ class Crossing:
         if not self.spans and data.device == self.data_device and (entries := flat_entries(data)) is not None:
             for name, leaf in entries.items():
                 if leaf.dtype in NARROW:
-                    entries[name] = self._narrow(name, leaf)
+                    entries[name] = self.narrow(name, leaf)
                 elif name not in fresh:
                     entries[name] = leaf.clone()
             return _upstream.unchecked_tensordict(data, entries, self.data_device)
@@ -129,7 +129,7 @@ class Crossing:
                 check_size(key_of(path), leaf, self.device)
                 crossing.append(path)
             if leaf.dtype in NARROW:
-                leaves[path] = self._narrow(key_of(path), leaf)
+                leaves[path] = self.narrow(key_of(path), leaf)
         if crossing:
             sources = [leaves[path] for path in crossing]
             for path, source, leaf in zip(crossing, sources, move(sources, self.device), strict=True):
@@ -166,7 +166,8 @@ class Crossing:
         if None not in (versions := _versions(leaf, source)) and not leaf.requires_grad:
             self._sources[leaf] = (versions, source)
 
-    def _narrow(self, key: NestedKey, leaf: Tensor) -> Tensor:
+    def narrow(self, key: NestedKey, leaf: Tensor) -> Tensor:
+        """`leaf` narrowed, with a warning the first time that makes a value at `key` infinite."""
         narrowed = narrow(leaf)
         if may_be_infinite(narrowed) and key not in self._warned and (narrowed.isinf() > leaf.isinf()).any():
             self._warned.add(key)

@@ -72,9 +72,13 @@ class ObservationNorm(envs.ObservationNorm):
         value = next_tensordict.get(keys[0], None) if len(keys) == 1 and type(next_tensordict) is TensorDict else None
         if type(value) is not Tensor or type(keys[0]) is not str or keys != self.out_keys:
             return self._watch_all(super()._call(next_tensordict))
-        _upstream.replace_leaf(next_tensordict, keys[0], value := self._apply_transform(value))
-        self._watch(keys[0], value)
+        _upstream.replace_leaf(next_tensordict, keys[0], self.normalise(keys[0], value))
         return next_tensordict
+
+    def normalise(self, key: NestedKey, value: Tensor) -> Tensor:
+        """`value` normalised, as it is for the output `key`."""
+        self._watch(key, value := self._apply_transform(value))
+        return value
 
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

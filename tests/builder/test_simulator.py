@@ -6,7 +6,7 @@ import pytest
 import softmps
 import torch
 from device import CPU, DEVICE, SOFTWARE
-from kit import TUTORIAL, Wide, assert_on, assert_same, scripted_rollout, tutorial_env
+from kit import TUTORIAL, Wide, assert_on, assert_same, ready, scripted_rollout, tutorial_env
 from torchrl.envs import (
     AsyncEnvPool,
     DoubleToFloat,
@@ -121,3 +121,32 @@ def test_members_without_buffers_reset_one_by_one(device):
     batch = SerialEnv(2, lambda **kwargs: GymEnv("Pendulum-v1", **kwargs), create_env_kwargs=lengths, use_buffers=False)
     data = mps_ready(batch, StepCounter(), device=device).rollout(4, break_when_any_done=False)
     assert data["step_count"].squeeze(-1).tolist() == [[0, 1, 0, 1], [0, 1, 2, 0]]
+
+
+class TestNumEnvs:
+    def seeded_alike(self):
+        env = GymEnv("Pendulum-v1")
+        env.set_seed(0)
+        return env
+
+    @pytest.mark.parametrize("source", ["an id", "a function"])
+    def test_members_have_their_own_seeds_and_one_set_of_statistics(self, source):
+        starts = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            env = ready("Pendulum-v1" if source == "an id" else self.seeded_alike, num_envs=3, normalize=True)
+            starts.append(env.reset()["observation"])
+        assert torch.equal(*starts) and len(starts[0].cpu().unique(dim=0)) == 3
+        assert env.batch_size == (3,) and env.transform[0].loc.shape == (3,) and starts[0].device == DEVICE
+
+    def test_one_is_still_a_batch(self):
+        assert ready(Wide, num_envs=1).rollout(2).shape == (1, 2)
+
+    @pytest.mark.parametrize("count", [0, -1, 2.0, "4", True, 10**9])
+    def test_a_count_that_is_none_is_refused(self, count):
+        with pytest.raises(ValueError, match=r"num_envs=.* whole number from 1 to 4,096"):
+            ready("Pendulum-v1", num_envs=count)
+
+    def test_one_env_cannot_be_multiplied(self):
+        with pytest.raises(TypeError, match="an id or a function"):
+            ready(Wide(), num_envs=2)

@@ -85,10 +85,10 @@ def assert_matches_stock(make_stock, make_ours):
     if specs_are_true:
         check_env_specs(env)
     env.close(raise_if_closed=False)
-    for act_on in ("cpu", "device"):
+    for act_on, lean in (("cpu", None), ("cpu", False), ("device", None)):
         policy = Replay(env := make_ours(), actions)
         options = {"frames_per_batch": STEPS * env.batch_size.numel(), "use_buffers": None if specs_are_true else False}
-        collector = make_collector(seeded(env), policy, act_on=act_on, **options)
+        collector = make_collector(seeded(env), policy, act_on=act_on, lean=lean, **options)
         policy.position = 0  # The collector has tried the policy once.
         compare(collector.next())
         collector.shutdown()

@@ -1,0 +1,50 @@
+"""From an env and a policy to what the lean loop calls, or to the reason why TorchRL's loop must run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tensordict import NestedKey
+from torchrl.envs import EnvBase, SerialEnv
+
+from .._builder.simulator import unwrap
+from .._transfer.trees import path_of
+from .policy import Step, steps_of
+from .sources import Serial, Single
+from .stack import Source, Stack
+from .values import Unsupported, is_unchanged
+
+_WORTH_RECORDING = 6
+"""A recording costs about as much as this many calls, and serves for one batch."""
+
+
+class Plan(NamedTuple):
+    """It holds the settings of the moment, so each batch has a new one."""
+
+    env: Source
+    policy: list[Step]
+
+
+def plan(env: EnvBase, policy: Any, outputs: Iterable[NestedKey], steps: int) -> Plan | Unsupported:
+    """How to take `steps` steps with `policy`, which writes `outputs`. It steps and changes nothing."""
+    records = steps >= _WORTH_RECORDING
+
+    def source_of(env: EnvBase) -> Source:
+        simulator, transforms = unwrap(env)
+        if not is_unchanged(env):
+            raise Unsupported("a method of the env has been replaced")
+        source = Serial(simulator, source_of) if type(simulator) is SerialEnv else Single(simulator)
+        return Stack(source, transforms, records)
+
+    try:
+        if ahead := [key for key in outputs if path_of(key)[0] == "next"]:
+            raise Unsupported(f"the policy writes {ahead[0]!r}")
+        return Plan(source_of(env), list(steps_of(policy, env.batch_size, records)))
+    except Unsupported as reason:
+        return reason
+
+
+def describe(found: Plan | Unsupported) -> str:
+    """Which path is taken, and why."""
+    return "the lean path" if isinstance(found, Plan) else f"TorchRL's loop, not the lean path, because {found}"

@@ -1,0 +1,154 @@
+"""Gymnasium simulators, stepped directly: one, the members of a `SerialEnv`, or a vector env."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, OneHot, Unbounded
+from torchrl.envs import GymEnv, GymWrapper, SerialEnv
+
+from .. import _upstream
+from .._builder import gymnasium_envs
+from .._transfer.trees import path_of
+from .stack import Source
+from .values import Unsupported, Values, is_unchanged
+
+_FLAGS = ("done", "terminated", "truncated")
+
+
+class Adapter:
+    """What TorchRL's adapter of one Gymnasium env does, less its checks and its tensordicts."""
+
+    def __init__(self, env: Any) -> None:
+        _check(env)
+        self.gym, self.shape, self._repeats = _upstream.wrapped(env), env.batch_size, env.wrapper_frame_skip
+        spec, leaves = env.full_action_spec["action"], env.observation_spec.items(True, True)
+        self.is_one_hot = type(spec) is OneHot
+        self._is_number = not self.shape and (
+            self.is_one_hot or (type(spec) is Categorical and spec.shape.numel() == 1)
+        )
+        self.observations = {key: (_numpy_dtype(leaf.dtype), tuple(leaf.shape)) for key, leaf in leaves}
+        self.reward = _numpy_dtype(env.reward_spec.dtype), tuple(env.reward_spec.shape)
+
+    def actions(self, action: Tensor) -> np.ndarray:
+        """An array of its own, which the simulator may edit."""
+        return action.long().argmax(-1).numpy() if self.is_one_hot else action.detach().numpy().copy()
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
+        action, total = int(action) if self._is_number else action, 0
+        for _ in range(self._repeats):
+            observation, reward, terminated, truncated, _ = self.gym.step(action)
+            total = total if reward is None else total + reward
+            if self._repeats > 1 and np.any(terminated | truncated):
+                break
+        return observation, total, terminated, truncated
+
+    def read(self, observations: Sequence[Any], batch: tuple[int, ...]) -> Values:
+        """A copy of one observation, or of a `batch` of them."""
+        if not isinstance(observations[0], Mapping):
+            ((key, layout),) = self.observations.items()
+            return {key: _tensor(observations, layout, batch)}
+        return {
+            key: _tensor([_at(each, key) for each in observations], it, batch) for key, it in self.observations.items()
+        }
+
+    def outcome(self, results: Sequence[tuple[Any, Any, Any, Any]], batch: tuple[int, ...]) -> Values:
+        observations, rewards, terminated, truncated = zip(*results, strict=True)
+        values = self.read(observations, batch)
+        values["reward"] = _tensor(rewards, self.reward, batch)
+        ended, cut = (np.array(flags, bool).reshape(*batch, *self.shape, 1) for flags in (terminated, truncated))
+        values.update(zip(_FLAGS, map(torch.from_numpy, (ended | cut, ended, cut)), strict=True))
+        return values
+
+
+class Single:
+    """One env, which may be a vector env."""
+
+    def __init__(self, env: Any) -> None:
+        self._adapter, self.shape = Adapter(env), env.batch_size
+
+    def step(self, now: Values) -> Values:
+        adapter = self._adapter
+        return adapter.outcome([adapter.step(adapter.actions(now["action"]))], ())
+
+    def reset(self, mask: Tensor) -> Values:
+        options = {"options": {"reset_mask": mask.view(self.shape).numpy().copy()}} if self.shape else {}
+        return self._adapter.read([self._adapter.gym.reset(**options)[0]], ()) | _not_done(self.shape)
+
+
+class Serial:
+    """A `SerialEnv`, whose members are bare simulators or sources of their own."""
+
+    def __init__(self, env: SerialEnv, make: Callable[[Any], Source]) -> None:
+        members, self.shape = _upstream.members_of(env), env.batch_size
+        if len(self.shape) > 1 or not is_unchanged(env) or (kept := _upstream.last_resets(env)) is None:
+            raise Unsupported("the SerialEnv has batched or unlike members, or no buffers, or a replaced method")
+        self._kept = {key: kept[key] for key in (*env.observation_spec.keys(True, True), *env.done_keys)}
+        is_bare = all(type(member) in (GymEnv, GymWrapper) for member in members)
+        self._adapters = [Adapter(member) for member in members] if is_bare else []
+        self._members = [] if is_bare else [make(member) for member in members]
+
+    def step(self, now: Values) -> Values:
+        if adapters := self._adapters:
+            actions = adapters[0].actions(now["action"])
+            return adapters[0].outcome(list(map(Adapter.step, adapters, actions)), tuple(self.shape))
+        given = {key: now[key].unbind() for key in ("action", *self._kept) if key in now}
+        outcomes = [member.step({key: it[i] for key, it in given.items()}) for i, member in enumerate(self._members)]
+        return {key: torch.stack([each[key] for each in outcomes]) for key in outcomes[0]}
+
+    def reset(self, mask: Tensor) -> Values:
+        """A member that goes on shows its last reset again, which running statistics count as TorchRL's do."""
+        indices = np.flatnonzero(mask.numpy())
+        if adapters := self._adapters:
+            fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices], (len(indices),))
+        else:
+            each = [self._members[i].reset(mask[i]) for i in indices]
+            fresh = {key: torch.stack([values[key] for values in each]) for key in self._kept}
+        for key, value in fresh.items():
+            self._kept[key].numpy()[indices] = value.numpy()
+        return {key: value.clone() for key, value in self._kept.items()}
+
+
+def _check(env: Any) -> None:
+    if type(env) not in (GymEnv, GymWrapper):
+        raise Unsupported(f"the simulator is a {type(env).__name__}, and no Gymnasium env or SerialEnv of those")
+    gym = _upstream.wrapped(env)
+    if not gymnasium_envs.is_env(gym) or not is_unchanged(env) or not _upstream.takes_arrays(env):
+        raise Unsupported("the env is from the old gym, takes tensors, or has a replaced method")
+    if env.info_dict_reader:
+        raise Unsupported("the env reads its info")
+    if env.batch_size and getattr(getattr(gym, "autoreset_mode", None), "name", None) != "DISABLED":
+        raise Unsupported("the vector env resets its members itself")
+    if env.action_keys != ["action"] or env.reward_keys != ["reward"] or set(env.done_keys) != set(_FLAGS):
+        raise Unsupported(f"the env has the keys {env.action_keys + env.reward_keys + env.done_keys}")
+    action = env.full_action_spec["action"]
+    if type(action) not in (Categorical, OneHot) and not isinstance(action, Bounded | Unbounded):
+        raise Unsupported(f"the action is a {type(action).__name__}")
+    for key, leaf in env.observation_spec.items(True, True):
+        if not isinstance(leaf, Bounded | Unbounded) or -1 in leaf.shape:
+            raise Unsupported(f"the observation {key!r} is a {type(leaf).__name__}, and no box of a fixed shape")
+
+
+def _at(observation: Mapping[str, Any], key: NestedKey) -> Any:
+    if key == "observation" and key not in observation:
+        return observation["state"]  # TorchRL's name for what stands beside the pixels.
+    for name in path_of(key):
+        observation = observation[name]
+    return observation
+
+
+def _tensor(values: Sequence[Any], layout: tuple[np.dtype, tuple[int, ...]], batch: tuple[int, ...]) -> Tensor:
+    return torch.from_numpy(np.array(values, layout[0]).reshape(batch + layout[1]))
+
+
+def _not_done(shape: torch.Size) -> Values:
+    return {key: torch.from_numpy(np.zeros((*shape, 1), bool)) for key in _FLAGS}
+
+
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype).numpy().dtype

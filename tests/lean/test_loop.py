@@ -1,0 +1,197 @@
+"""The lean path gives what TorchRL's loop gives, bit for bit."""
+
+import functools
+
+import gymnasium
+import pytest
+import torch
+from device import DEVICE
+from hypothesis import Phase, assume, given, settings
+from hypothesis import strategies as st
+from kit import acting, collecting, ready, tutorial_actor
+from lean_kit import ACTIONS, Drift, on_both_paths
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl import envs, modules
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.objectives.value import GAE
+
+SEES = ["observation"]
+TRANSFORMS = {
+    "norm": lambda: envs.ObservationNorm(torch.tensor([1.0, 2, 3]), 0.7, SEES),
+    "calibrated": lambda: envs.ObservationNorm(in_keys=SEES, out_keys=["scaled"], standard_normal=True),
+    "running": lambda: envs.VecNormV2(SEES, decay=0.9),
+    "running mean": lambda: envs.VecNormV2(["observation", "reward"], decay=1.0, reduce_batch_dims=True),
+    "narrow": envs.DoubleToFloat,
+    "counter": envs.StepCounter,
+    "limit": lambda: envs.StepCounter(4, step_count_key="age"),
+    "return": envs.RewardSum,
+    "start": envs.InitTracker,
+    "scale": lambda: envs.RewardScaling(0.5, 3.0),
+    "clip reward": lambda: envs.RewardClipping(-1.0, 1.0),
+    "sign": lambda: envs.SignTransform(["reward"]),
+    "clip": lambda: envs.ClipTransform(SEES, low=-2.0, high=2.0),
+}
+
+
+def member(make):
+    return envs.TransformedEnv(make(), envs.Compose(envs.StepCounter(5, step_count_key="own"), envs.VecNormV2(SEES)))
+
+
+SIMULATORS = {
+    "single": lambda game: envs.GymWrapper(game()),
+    "categorical": lambda game: envs.GymWrapper(game(), categorical_action_encoding=True, device="cpu"),
+    "frame skip": lambda game: envs.GymWrapper(game(), frame_skip=2),
+    "serial": lambda game: envs.SerialEnv(3, lambda: envs.GymWrapper(game())),
+    "serial of one": lambda game: envs.SerialEnv(1, lambda: envs.GymWrapper(game())),
+    "transformed members": lambda game: envs.SerialEnv(2, functools.partial(member, lambda: envs.GymWrapper(game()))),
+    "vector": lambda game: gymnasium.vector.SyncVectorEnv([game] * 3),
+}
+
+
+def sampling(env, kind, **options):
+    if kind in (modules.TanhNormal, modules.IndependentNormal):
+        net, keys = nn.Sequential(nn.Linear(3, 4), NormalParamExtractor()), ["loc", "scale"]
+    else:
+        net, keys = nn.Linear(3, 2), ["logits"]
+    head = TensorDictModule(net, SEES, keys)
+    return modules.ProbabilisticActor(head, keys, distribution_class=kind, return_log_prob=True, **options)
+
+
+def bounded(env, **options):
+    low, high = env.action_spec_unbatched.space
+    return sampling(env, modules.TanhNormal, distribution_kwargs={"low": low, "high": high}, **options)
+
+
+def choosing(env):
+    one_hot = env.action_spec.dtype == torch.int64 and env.action_spec_unbatched.shape == (2,)
+    return sampling(env, modules.OneHotCategorical if one_hot else torch.distributions.Categorical)
+
+
+def greedy(env):
+    spec = env.action_spec_unbatched
+    values = modules.QValueActor(nn.Linear(3, 2), spec=spec)
+    return TensorDictSequential(values, modules.EGreedyModule(spec, eps_init=0.5))
+
+
+def noisy(env, kind):
+    squashed = modules.TanhModule(["action"], low=-0.1, high=0.1)
+    return TensorDictSequential(acting(nn.Linear(3, 2)), squashed, kind(spec=env.action_spec_unbatched))
+
+
+CONTINUOUS = {
+    "none": lambda env: None,
+    "plain": lambda env: acting(nn.Linear(3, 2)),
+    "tanh": lambda env: sampling(env, modules.TanhNormal),
+    "bounded": bounded,
+    "safe": lambda env: bounded(env, spec=env.action_spec_unbatched, safe=True),
+    "normal": lambda env: sampling(env, modules.IndependentNormal),
+    "gaussian noise": functools.partial(noisy, kind=modules.AdditiveGaussianModule),
+    "correlated noise": functools.partial(noisy, kind=modules.OrnsteinUhlenbeckProcessModule),
+}
+DISCRETE = {"none": lambda env: None, "choice": choosing, "greedy": greedy}
+OPTIONS = [
+    {},
+    {"init_random_frames": 1},
+    {"reset_at_each_iter": True},
+    {"set_truncated": True},
+    {"split_trajs": True},
+    {"use_buffers": False},
+    {"exploration_type": envs.ExplorationType.DETERMINISTIC},
+    {"replay_buffer": lambda: ReplayBuffer(storage=LazyTensorStorage(200))},
+]
+
+
+def setup(simulator="single", action="box", sees="vector", transforms=(), policy="bounded"):
+    def make():
+        made = SIMULATORS[simulator](functools.partial(Drift, action, sees))
+        (bare := ready(made)).set_seed(0)
+        names = dict.fromkeys([*transforms, *(["start"] if policy == "correlated noise" else [])])
+        env = ready(bare, *(TRANSFORMS[name]() for name in names))
+        actor = (DISCRETE if action == "discrete" else CONTINUOUS)[policy](env)
+        return env, actor and actor.to(DEVICE)
+
+    return make
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@given(data=st.data())
+def test_any_simulator_stack_policy_and_option(data):
+    def pick(choices):
+        return data.draw(st.sampled_from(list(choices)))
+
+    action = pick(ACTIONS)
+    policy = pick(DISCRETE if action == "discrete" else CONTINUOUS)
+    transforms = data.draw(st.lists(st.sampled_from(list(TRANSFORMS)), max_size=5, unique=True))
+    assume(len({"scale", "clip reward", "sign"}.intersection(transforms)) < 2)  # Two of them refuse a bounded reward.
+    make = setup(pick(SIMULATORS), action, pick(["vector", "dict"]), transforms, policy)
+    on_both_paths(make, steps=pick([2, 9]), **pick(OPTIONS))
+
+
+@pytest.mark.parametrize("simulator", ["single", "serial"])
+def test_episodes_end_in_both_ways_and_each_has_its_own_id(simulator):
+    batch = torch.cat(on_both_paths(setup(simulator), steps=40), -1).cpu()
+    ids, outcome = batch["collector", "traj_ids"], batch["next"]
+    assert outcome["terminated"].any() and (outcome["truncated"] & ~outcome["terminated"]).any()
+    assert torch.equal(ids[..., 1:] != ids[..., :-1], outcome["done"][..., :-1, 0])
+
+
+def test_the_tutorial_with_a_postproc():
+    def make():
+        env = ready("InvertedDoublePendulum-v5", envs.StepCounter(), normalize=True)
+        return env, tutorial_actor(env)
+
+    critic = TensorDictModule(nn.Linear(9, 1), SEES, ["state_value"]).to(DEVICE)
+    assert "advantage" in on_both_paths(make, postproc=GAE(gamma=0.9, lmbda=0.9, value_network=critic))[0]
+
+
+def test_rendered_pixels_through_the_image_transforms():
+    def make():
+        images = envs.ToTensorImage(), envs.Resize(8, 8), envs.GrayScale()
+        env = ready(envs.GymEnv("CartPole-v1", from_pixels=True, pixels_only=False), *images)
+        return env, None
+
+    assert on_both_paths(make, steps=7)[0]["pixels"].shape == (7, 1, 8, 8)
+
+
+def test_a_stock_stack_that_widens_and_clips_the_action():
+    def make():
+        clip = envs.ClipTransform(in_keys_inv=["action"], low=-0.05, high=0.05)
+        stack = envs.Compose(clip, envs.ObservationNorm(1.0, 2.0, SEES), envs.DoubleToFloat())
+        return envs.TransformedEnv(envs.GymWrapper(Drift("wide box")), stack), acting(nn.Linear(3, 2)).to(DEVICE)
+
+    on_both_paths(make)
+
+
+def halve_the_bounds(env, policy):
+    policy[1].distribution_kwargs["high"] = policy[1].distribution_kwargs["high"] / 2
+
+
+CHANGES = {
+    "a limit": lambda env, policy: setattr(env.transform[1], "max_steps", 2),
+    "frozen statistics": lambda env, policy: env.transform[0].freeze(),
+    "a new transform": lambda env, policy: env.append_transform(envs.RewardScaling(0.0, 5.0)),
+    "weights": lambda env, policy: policy[0].module[0].weight.data.mul_(-2),
+    "bounds": halve_the_bounds,
+    "a hook": lambda env, policy: policy[1].register_forward_hook(
+        lambda m, a, data: data.set("action", -data["action"])
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_batches_is_followed(change):
+    make = setup(transforms=["running", "limit"])
+    changed, unchanged = on_both_paths(make, CHANGES[change])[1], on_both_paths(make)[1]
+    assert (changed != unchanged).any()
+
+
+def test_a_policy_that_begins_to_write_ahead_is_refused_by_name():
+    calls = []
+
+    def policy(data):
+        calls.append(data)
+        return data.set("action", torch.zeros(2)).update({"next": {"memory": torch.ones(1)}} if calls[3:] else {})
+
+    with collecting(ready(Drift()), policy, trust_policy=True) as collector, pytest.raises(RuntimeError, match=r"'memory'.*lean=False"):
+        collector.next()

@@ -1,0 +1,84 @@
+import collections
+
+import pytest
+import torch
+from kit import ready, tutorial_actor
+from lean_kit import Drift
+from torchrl import envs
+from torchrl.modules import TanhNormal
+
+from mps_transforms import make_collector
+from mps_transforms._lean.recording import Recorded
+
+HELD = {"gain": torch.tensor(2.0), "count": torch.tensor(0.0)}
+UNSEEN = torch.tensor(1.0)
+
+
+def counting(x):
+    HELD["count"].add_(1)
+    return x * HELD["count"]
+
+
+def by_its_count(x):
+    odd = bool(HELD["count"] % 2)
+    HELD["count"].add_(1)
+    return x if odd else -x
+
+
+def through_a_view(x):
+    room = torch.zeros(3)
+    room[:1].copy_(x[:1])
+    return x * 2 if room.sum() > 1 else x * 3
+
+
+REPLAYED = {
+    "arithmetic": lambda x: torch.cat([x.tanh(), x.chunk(3)[1] * HELD["gain"]]).expand(4),
+    "random numbers": lambda x: (torch.rand(2), x + torch.empty(3).normal_())[1],
+    "state": counting,
+    "a choice by a setting": lambda x: x + 1 if HELD["gain"] > 1 else x,
+}
+RUN_AGAIN = {
+    "a choice by data": lambda x: x * 2 if x.sum() > 4 else x * 3,
+    "a choice by chance": lambda x: x * 2 if torch.rand(()) > 0.5 else x * 3,
+    "a choice by state": by_its_count,
+    "a choice through a view": through_a_view,
+    "a number from data": lambda x: x * x[0].item(),
+    "a shape from data": lambda x: x * len(x[x > 1]),
+    "a tensor from nowhere": lambda x: x * UNSEEN,
+}
+
+
+@pytest.mark.parametrize("name", REPLAYED | RUN_AGAIN)
+def test_a_recording_gives_what_the_code_gives_or_is_not_used(name):
+    code, calls, results = (REPLAYED | RUN_AGAIN)[name], [], []
+
+    def function(values):
+        calls.append(values)
+        return values | {"y": code(values["x"])}
+
+    recorded = Recorded(function, HELD)
+    for call in (function, recorded):
+        torch.manual_seed(0)
+        HELD["count"].zero_()
+        results.append([call({"x": torch.arange(3.0) + step})["y"].tolist() for step in range(6)])
+    assert results[0] == results[1] and len(calls) == (7 if name in REPLAYED else 12)
+
+
+def test_one_tensor_under_two_keys_is_told_apart():
+    recorded, same = Recorded(lambda values: values | {"y": values["a"] - 2 * values["b"]}, None), torch.ones(1)
+    recorded({"a": same, "b": same})
+    assert recorded({"a": 5 * same, "b": same})["y"] == 3
+
+
+def test_a_batch_runs_torchrls_distribution_and_transforms_once(monkeypatch):
+    env = ready(Drift(), envs.StepCounter(9), envs.RewardSum(), envs.InitTracker(), envs.VecNormV2(["observation"]))
+    collector, calls = make_collector(env, tutorial_actor(env), frames_per_batch=50), []
+    methods = [(type(each), name) for each in list(env.transform)[:3] for name in ("_step", "_reset")]
+
+    def noting(stock):
+        return lambda *arguments: calls.append(stock) or stock(*arguments)
+
+    for cls, name in [*methods, (TanhNormal, "update"), (envs.VecNormV2, "_reset")]:
+        monkeypatch.setattr(cls, name, noting(getattr(cls, name)))
+    collector.next()
+    assert list(collections.Counter(calls).values()) == [1] * 8
