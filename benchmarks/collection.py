@@ -1,6 +1,6 @@
 """Collection side by side. Each contender has a process of its own and one thread, and they take turns.
 
-usage: python benchmarks/collection.py [--workloads NAME ...] [--repeats 6] [--chart FILE]
+usage: python benchmarks/collection.py [--workloads NAME ...] [--repeats 3] [--chart FILE]
 """
 
 import argparse
@@ -101,7 +101,7 @@ def draw(speeds, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=6)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart")
     args = parser.parse_args()
     columns = (

@@ -15,20 +15,17 @@ def part_of(frame):
         stack.append((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
         frame = frame.f_back
     modules = [module for module, _ in stack]
-    if any(module.startswith("gymnasium.envs") for module in modules):
-        return "Simulator"
-    if "tensordict.nn.probabilistic" in modules:
-        return "Policy: the network" if "torch.nn.modules.container" in modules else "Policy: distribution and wrappers"
-    for module in modules:
-        if module.startswith("mps_transforms"):
-            return "mps-transforms"
-        if module.startswith(("torchrl.envs.gym_like", "torchrl.envs.libs")):
-            return "TorchRL's Gymnasium adapter"
-        if module.startswith("torchrl.envs"):
-            return "TorchRL's env and transforms"
-        if module.startswith("torchrl.collectors"):
-            return "TorchRL's collector"
-    return "Other"
+    if any(module.startswith("gymnasium") for module in modules):
+        return "The simulator and Gymnasium's wrappers"
+    if ("mps_transforms._lean.loop", "run") not in stack:
+        return "Once a batch: the weights, the plan, stacking and delivery"
+    if "mps_transforms._lean.sources" in modules:
+        return "Copying the simulator's arrays"
+    if "mps_transforms._lean.stack" in modules:
+        return "The transforms"
+    if "mps_transforms._lean.recording" in modules:
+        return "The policy: its network and its distribution"
+    return "The loop"
 
 
 if __name__ == "__main__":

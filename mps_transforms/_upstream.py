@@ -312,6 +312,12 @@ def has_own_generator(sampler: Any) -> bool:
     return any(getattr(sampler, name, None) is not None for name in ("_generator", "_generator_key"))
 
 
+def trajectory_counter(collector: Any) -> tuple[Any, torch.Tensor]:
+    """The lock and the next free id, which workers share."""
+    pool = collector._traj_pool
+    return pool.lock, pool._traj_id
+
+
 def count_steps(collector: Any, frames: int) -> None:
     """Count `frames` where TorchRL 0.15 counts those that have been stepped."""
     getattr(collector, "_record_stepped_frames", int)(frames)

@@ -20,7 +20,7 @@ from .._acting.shipping import Relay
 from .._lean import loop
 from .._lean.plan import Plan, describe, plan
 from .._lean.policy import Step
-from .._lean.values import Unsupported, Values, as_tensordict, as_values
+from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .._transfer.devices import CPU
 from .._transfer.simulator_side import home_of
 from .._transfer.trees import path_of, spec_keys
@@ -116,15 +116,15 @@ class LocalCollector(CurrentCollector, Collector):
             _upstream.reset_for_batch(self)
 
         def at_random(now: Values) -> Values:
-            return now | as_values(self.env.rand_action())
+            return now | to_values(leaves_of(self.env.rand_action()))
 
         def actor() -> Sequence[Step]:
             return [at_random] if self._should_use_random_frames() else plan.policy
 
         with set_exploration_type(self.exploration_type):
-            start, new_ids = as_values(self._carrier), self._traj_pool.get_traj_and_increment
+            start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
             frames, following = loop.run(plan, start, self.frames_per_batch, actor, new_ids)
-        self._carrier = as_tensordict(following, plan.env.shape)
+        self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
         batch = loop.stacked(frames, plan.env.shape, self._final_rollout if self._use_buffers else None)
         _upstream.count_steps(self, batch.numel())
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from .plan import Plan
 from .policy import Step
-from .values import Values
+from .values import Values, as_leaf, as_value, stack
 
 TRAJECTORY = ("collector", "traj_ids")
 
@@ -18,7 +21,7 @@ Frame = tuple[Values, Values]
 
 
 def run(
-    plan: Plan, now: Values, steps: int, actor: Callable[[], Sequence[Step]], new_ids: Callable[[int], Tensor]
+    plan: Plan, now: Values, steps: int, actor: Callable[[], Sequence[Step]], new_ids: Callable[[int], np.ndarray]
 ) -> tuple[list[Frame], Values]:
     """The frames of `steps` steps from `now`, and where the next step starts."""
     env, frames = plan.env, []
@@ -30,12 +33,25 @@ def run(
         now = now | outcome
         del now["reward"]
         done = outcome["done"]
-        if ended := int(done.numpy().sum()):
-            fresh, ids = env.reset(done), now.pop(TRAJECTORY, None)
-            now = now | fresh if ended == done.numel() else _merged(now, fresh, done.view(env.shape))
+        if ended := int(np.count_nonzero(done)):
+            fresh, ids, mask = env.reset(done), now.pop(TRAJECTORY, None), done.reshape(env.shape)
+            now = now | fresh if ended == done.size else _merged(now, fresh, mask)
             if ids is not None:
-                now[TRAJECTORY] = ids.masked_scatter(done.view(env.shape), new_ids(ended))
+                now[TRAJECTORY] = ids.copy()
+                now[TRAJECTORY][mask] = new_ids(ended)
     return frames, now
+
+
+def id_source(lock: AbstractContextManager[Any], counter: Tensor) -> Callable[[int], np.ndarray]:
+    """A function that takes so many trajectory ids from a collector's `counter`."""
+    free = counter.numpy()
+
+    def take(number: int) -> np.ndarray:
+        with lock:
+            free[()] = (first := int(free)) + number
+        return np.arange(first, first + number)
+
+    return take
 
 
 def stacked(frames: list[Frame], shape: torch.Size, into: TensorDictBase | None) -> TensorDictBase:
@@ -49,21 +65,20 @@ def stacked(frames: list[Frame], shape: torch.Size, into: TensorDictBase | None)
     for prefix, rows in (((), nows), (("next",), outcomes)):
         for key in rows[0].keys() & rows[-1].keys():
             column = [row[key] for row in rows]
-            if into is None:
-                batch.set((*prefix, key), torch.stack(column, len(shape)))
-            elif type(place := into.get((*prefix, key), None)) is Tensor:
-                torch.stack(column, len(shape), out=place)
-            elif place is not None:
-                batch.set((*prefix, key), torch.stack(column, len(shape)))
+            if into is not None and type(place := into.get((*prefix, key), None)) is Tensor:
+                stack(column, len(shape), as_value(place))
+            elif into is None or place is not None:
+                batch.set((*prefix, key), as_leaf(stack(column, len(shape))))
     return batch
 
 
-def _merged(now: Values, fresh: Values, mask: Tensor) -> Values:
+def _merged(now: Values, fresh: Values, mask: np.ndarray) -> Values:
     """`now`, with `fresh` for the members in `mask`. What a reset lacks becomes 0 for them, as in TorchRL."""
-    masks = [mask, *(mask.view(-1, *[1] * extra) for extra in range(1, max(v.ndim for v in now.values())))]
-    return {
-        key: torch.where(masks[value.ndim - 1], fresh[key], value)
-        if key in fresh
-        else value.masked_fill(masks[value.ndim - 1], 0)
-        for key, value in now.items()
-    }
+    merged = {}
+    for key, value in now.items():
+        rows = mask.reshape(-1, *[1] * (value.ndim - 1))
+        if type(value) is np.ndarray:
+            merged[key] = np.where(rows, fresh[key] if key in fresh else value.dtype.type(), value)
+        else:
+            merged[key] = torch.where(as_leaf(rows), fresh.get(key, 0), value)
+    return merged

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey
-from torch import Tensor
 from torchrl.data import Bounded, Categorical, OneHot, Unbounded
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
@@ -16,7 +15,7 @@ from .. import _upstream
 from .._builder import gymnasium_envs
 from .._transfer.trees import path_of
 from .stack import Source
-from .values import Unsupported, Values, is_unchanged
+from .values import NUMPY_DTYPES, Unsupported, Values, is_unchanged, stack
 
 _FLAGS = ("done", "terminated", "truncated")
 
@@ -32,12 +31,14 @@ class Adapter:
         self._is_number = not self.shape and (
             self.is_one_hot or (type(spec) is Categorical and spec.shape.numel() == 1)
         )
-        self.observations = {key: (_numpy_dtype(leaf.dtype), tuple(leaf.shape)) for key, leaf in leaves}
-        self.reward = _numpy_dtype(env.reward_spec.dtype), tuple(env.reward_spec.shape)
+        self.observations = {key: (NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape)) for key, leaf in leaves}
+        self.reward = NUMPY_DTYPES[env.reward_spec.dtype], tuple(env.reward_spec.shape)
 
-    def actions(self, action: Tensor) -> np.ndarray:
+    def actions(self, action: Any) -> np.ndarray:
         """An array of its own, which the simulator may edit."""
-        return action.long().argmax(-1).numpy() if self.is_one_hot else action.detach().numpy().copy()
+        if type(action) is not np.ndarray:
+            action = (action.long() if self.is_one_hot else action).numpy()
+        return action.astype(np.int64).argmax(-1) if self.is_one_hot else action.copy()
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
         action, total = int(action) if self._is_number else action, 0
@@ -52,17 +53,17 @@ class Adapter:
         """A copy of one observation, or of a `batch` of them."""
         if not isinstance(observations[0], Mapping):
             ((key, layout),) = self.observations.items()
-            return {key: _tensor(observations, layout, batch)}
+            return {key: _array(observations, layout, batch)}
         return {
-            key: _tensor([_at(each, key) for each in observations], it, batch) for key, it in self.observations.items()
+            key: _array([_at(each, key) for each in observations], it, batch) for key, it in self.observations.items()
         }
 
     def outcome(self, results: Sequence[tuple[Any, Any, Any, Any]], batch: tuple[int, ...]) -> Values:
         observations, rewards, terminated, truncated = zip(*results, strict=True)
         values = self.read(observations, batch)
-        values["reward"] = _tensor(rewards, self.reward, batch)
-        ended, cut = (np.array(flags, bool).reshape(*batch, *self.shape, 1) for flags in (terminated, truncated))
-        values.update(zip(_FLAGS, map(torch.from_numpy, (ended | cut, ended, cut)), strict=True))
+        values["reward"] = _array(rewards, self.reward, batch)
+        ended, cut = np.array((terminated, truncated), bool).reshape(2, *batch, *self.shape, 1)
+        values.update(zip(_FLAGS, (ended | cut, ended, cut), strict=True))
         return values
 
 
@@ -76,8 +77,8 @@ class Single:
         adapter = self._adapter
         return adapter.outcome([adapter.step(adapter.actions(now["action"]))], ())
 
-    def reset(self, mask: Tensor) -> Values:
-        options = {"options": {"reset_mask": mask.view(self.shape).numpy().copy()}} if self.shape else {}
+    def reset(self, mask: np.ndarray) -> Values:
+        options = {"options": {"reset_mask": mask.reshape(self.shape).copy()}} if self.shape else {}
         return self._adapter.read([self._adapter.gym.reset(**options)[0]], ()) | _not_done(self.shape)
 
 
@@ -88,7 +89,7 @@ class Serial:
         members, self.shape = _upstream.members_of(env), env.batch_size
         if len(self.shape) > 1 or not is_unchanged(env) or (kept := _upstream.last_resets(env)) is None:
             raise Unsupported("the SerialEnv has batched or unlike members, or no buffers, or a replaced method")
-        self._kept = {key: kept[key] for key in (*env.observation_spec.keys(True, True), *env.done_keys)}
+        self._kept = {key: kept[key].numpy() for key in (*env.observation_spec.keys(True, True), *env.done_keys)}
         is_bare = all(type(member) in (GymEnv, GymWrapper) for member in members)
         self._adapters = [Adapter(member) for member in members] if is_bare else []
         self._members = [] if is_bare else [make(member) for member in members]
@@ -97,21 +98,23 @@ class Serial:
         if adapters := self._adapters:
             actions = adapters[0].actions(now["action"])
             return adapters[0].outcome(list(map(Adapter.step, adapters, actions)), tuple(self.shape))
-        given = {key: now[key].unbind() for key in ("action", *self._kept) if key in now}
-        outcomes = [member.step({key: it[i] for key, it in given.items()}) for i, member in enumerate(self._members)]
-        return {key: torch.stack([each[key] for each in outcomes]) for key in outcomes[0]}
+        given = {key: now[key] for key in ("action", *self._kept) if key in now}
+        outcomes = [
+            member.step({key: it[i, ...] for key, it in given.items()}) for i, member in enumerate(self._members)
+        ]
+        return {key: stack([each[key] for each in outcomes]) for key in outcomes[0]}
 
-    def reset(self, mask: Tensor) -> Values:
+    def reset(self, mask: np.ndarray) -> Values:
         """A member that goes on shows its last reset again, which running statistics count as TorchRL's do."""
-        indices = np.flatnonzero(mask.numpy())
+        indices = np.flatnonzero(mask)
         if adapters := self._adapters:
             fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices], (len(indices),))
         else:
             each = [self._members[i].reset(mask[i]) for i in indices]
-            fresh = {key: torch.stack([values[key] for values in each]) for key in self._kept}
+            fresh = {key: stack([values[key] for values in each]) for key in self._kept}
         for key, value in fresh.items():
-            self._kept[key].numpy()[indices] = value.numpy()
-        return {key: value.clone() for key, value in self._kept.items()}
+            self._kept[key][indices] = value
+        return {key: value.copy() for key, value in self._kept.items()}
 
 
 def _check(env: Any) -> None:
@@ -142,13 +145,9 @@ def _at(observation: Mapping[str, Any], key: NestedKey) -> Any:
     return observation
 
 
-def _tensor(values: Sequence[Any], layout: tuple[np.dtype, tuple[int, ...]], batch: tuple[int, ...]) -> Tensor:
-    return torch.from_numpy(np.array(values, layout[0]).reshape(batch + layout[1]))
+def _array(values: Sequence[Any], layout: tuple[np.dtype, tuple[int, ...]], batch: tuple[int, ...]) -> np.ndarray:
+    return np.array(values, layout[0]).reshape(batch + layout[1])
 
 
 def _not_done(shape: torch.Size) -> Values:
-    return {key: torch.from_numpy(np.zeros((*shape, 1), bool)) for key in _FLAGS}
-
-
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
-    return torch.empty(0, dtype=dtype).numpy().dtype
+    return {key: np.zeros((*shape, 1), bool) for key in _FLAGS}

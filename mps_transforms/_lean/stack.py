@@ -5,17 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor
 from torchrl import envs
 from torchrl.envs import Transform
 
 from .. import _upstream
 from .._transfer.tensors import NARROW
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
-from .._transforms.norm import ObservationNorm
+from .._transforms.norm import OUTLIER, ObservationNorm
 from .recording import Recorded
-from .values import Unsupported, Values, is_unchanged, through_tensordicts
+from .values import (
+    NUMPY_DTYPES,
+    Leaves,
+    Unsupported,
+    Values,
+    as_leaf,
+    as_value,
+    is_unchanged,
+    leaves_of,
+    on_values,
+    tensordict_of,
+)
 
 Stage = Callable[[Values, Values], Values]
 """From the input of a step or a reset, and its output so far, to that output after one more transform."""
@@ -26,6 +37,9 @@ _RECORDED = (
     *(envs.SignTransform, envs.ToTensorImage, envs.GrayScale, envs.Resize),
 )
 """These keep all their state in tensors."""
+
+_FLOATS = (torch.float32, torch.float64)
+_NARROW = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROW.items()}
 
 KNOWN = (*_RECORDED, ObservationNorm, SafeDeviceCast, KeyedDeviceCast)
 
@@ -38,7 +52,7 @@ class Source(Protocol):
     def step(self, now: Values) -> Values:
         """The outcome of the action in `now`."""
 
-    def reset(self, mask: Tensor) -> Values:
+    def reset(self, mask: np.ndarray) -> Values:
         """New episodes where `mask` holds. The other members' entries are what TorchRL's env would give."""
 
 
@@ -61,7 +75,7 @@ class Stack:
             outcome = stage(now, outcome)
         return outcome
 
-    def reset(self, mask: Tensor) -> Values:
+    def reset(self, mask: np.ndarray) -> Values:
         request, fresh = {"_reset": mask}, self._source.reset(mask)
         for stage in self._resets:
             fresh = stage(request, fresh)  # type: ignore[arg-type]
@@ -80,12 +94,16 @@ class Stack:
         side = transform.crossing.simulator
         if side is None or not side.widens:
             return None
-        return lambda now: now | {key: side.restore((key,), now[key], False) for key in side.dtypes if key in now}
+        return lambda now: (
+            now | {key: as_value(side.restore((key,), as_leaf(now[key]), False)) for key in side.dtypes if key in now}
+        )
 
     def _lean(self, method: Callable[..., Any], transform: Transform) -> Callable[..., Values]:
-        function = through_tensordicts(method, self.shape)
+        def function(*given: Leaves) -> Leaves:
+            return leaves_of(method(*(tensordict_of(leaves, self.shape) for leaves in given)))
+
         if not (self._records and _is_set_up(transform)):
-            return function
+            return on_values(function)
         return Recorded(function, vars(transform), getattr(transform, "lock", None))
 
 
@@ -105,24 +123,42 @@ def _is_set_up(transform: Transform) -> bool:
 
 
 def _narrowing(cast: DeviceCast) -> Stage:
-    narrow = cast.crossing.narrow
-
     def stage(given: Values, output: Values) -> Values:
         for key, value in output.items():
-            if value.dtype in NARROW:
-                output[key] = narrow(key, value)
+            if value.dtype in _NARROW:
+                try:
+                    with np.errstate(all="ignore", over="raise"):
+                        output[key] = value.astype(_NARROW[value.dtype])
+                except FloatingPointError:  # The cast has a warning for that.
+                    output[key] = as_value(cast.crossing.narrow(key, as_leaf(value)))
         return output
 
     return stage
 
 
 def _normalising(norm: ObservationNorm) -> Stage:
-    pairs, normalise = list(zip(norm.in_keys, norm.out_keys, strict=True)), norm.normalise
+    pairs, quickly = list(zip(norm.in_keys, norm.out_keys, strict=True)), _in_numpy(norm)
 
     def stage(given: Values, output: Values) -> Values:
         for read, written in pairs:
             if read in output:  # A reset has no reward.
-                output[written] = normalise(written, output[read])
+                result = quickly(output[read])
+                output[written] = as_value(norm.normalise(written, as_leaf(output[read]))) if result is None else result
         return output
 
     return stage
+
+
+def _in_numpy(norm: ObservationNorm) -> Callable[[Any], np.ndarray | None]:
+    """`norm`'s arithmetic, to the same bits. It gives `None` for what `norm` would convert, or warn of."""
+    if not (norm.initialized and norm.loc.is_cpu and norm.loc.dtype == norm.scale.dtype in _FLOATS):
+        return lambda value: None
+    loc, scale, is_standard = as_value(norm.loc), as_value(norm.scale), bool(norm.standard_normal)
+
+    def normalise(value: Any) -> np.ndarray | None:
+        if type(value) is not np.ndarray or value.dtype != loc.dtype or not value.ndim:
+            return None
+        result = (value - loc) / scale if is_standard else value * scale + loc
+        return result if np.maximum.reduce(abs(result), None, initial=0) <= OUTLIER else None
+
+    return normalise

@@ -193,5 +193,8 @@ def test_a_policy_that_begins_to_write_ahead_is_refused_by_name():
         calls.append(data)
         return data.set("action", torch.zeros(2)).update({"next": {"memory": torch.ones(1)}} if calls[3:] else {})
 
-    with collecting(ready(Drift()), policy, trust_policy=True) as collector, pytest.raises(RuntimeError, match=r"'memory'.*lean=False"):
+    with (
+        collecting(ready(Drift()), policy, trust_policy=True) as collector,
+        pytest.raises(RuntimeError, match=r"'memory'.*lean=False"),
+    ):
         collector.next()

@@ -10,7 +10,7 @@ from lean_kit import Drift, on_both_paths
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.modules import MLP, ProbabilisticActor, TanhNormal
 
 SEES = ["observation"]
 
@@ -60,6 +60,13 @@ def replaced_method(note):
     return policy
 
 
+def own_scale_mapping(note):
+    policy = actor()
+    del (extractor := policy[0].module[1]).scale_mapping
+    extractor.scale_mapping = lambda scale: scale.exp() * note()
+    return policy
+
+
 def function_as_an_option(note):
     options = {"distribution_class": TanhNormal, "distribution_kwargs": {"scale": lambda loc: loc.abs() + note()}}
     return ProbabilisticActor(TensorDictModule(nn.Linear(3, 2), SEES, ["loc"]), ["loc"], **options)
@@ -76,6 +83,7 @@ POLICIES = {
     "hook on the sampler": hooked(lambda policy: policy[1]),
     "hook on a layer": hooked(lambda policy: policy[0].module[0]),
     "replaced method": replaced_method,
+    "function in a stock layer": own_scale_mapping,
     "function as an option": function_as_an_option,
 }
 
@@ -118,6 +126,10 @@ SHAPES = {
     "selected outputs": lambda: actor().select_out_keys("action"),
     "an edit of its input": lambda: acting(lambda x: x.mul_(0.5)[:2].clone()),
     "a bare module": Bare,
+    "bfloat16": lambda: TensorDictModule(lambda x: (x[..., :2], x.bfloat16()), SEES, ["action", "rough"]),
+    "stock layers": lambda: acting(MLP(3, 2, num_cells=[8, 8], activation_class=nn.ELU, norm_class=nn.Identity)),
+    "a stock layer in place": lambda: acting(nn.Sequential(nn.ReLU(inplace=True), nn.LayerNorm(3), nn.Linear(3, 2))),
+    "dropout": lambda: acting(MLP(3, 2, num_cells=[8], dropout=0.5)),
 }
 
 

@@ -1,5 +1,6 @@
 import collections
 
+import numpy as np
 import pytest
 import torch
 from kit import ready, tutorial_actor
@@ -9,6 +10,7 @@ from torchrl.modules import TanhNormal
 
 from mps_transforms import make_collector
 from mps_transforms._lean.recording import Recorded
+from mps_transforms._lean.values import on_values
 
 HELD = {"gain": torch.tensor(2.0), "count": torch.tensor(0.0)}
 UNSEEN = torch.tensor(1.0)
@@ -35,6 +37,10 @@ REPLAYED = {
     "arithmetic": lambda x: torch.cat([x.tanh(), x.chunk(3)[1] * HELD["gain"]]).expand(4),
     "random numbers": lambda x: (torch.rand(2), x + torch.empty(3).normal_())[1],
     "state": counting,
+    "no dimensions": lambda x: (x.sum() * 2 - 1).add_(1) / 3,
+    "an edit in place": lambda x: (x + 1).unsqueeze_(0).mul_(x) * 2,
+    "mixed dtypes": lambda x: x.long() / 7 + x.double() * x + (x.long() * 0.1) + (x.bfloat16() * 3).float(),
+    "a division by 0": lambda x: (x + 1) / (x - x),
     "a choice by a setting": lambda x: x + 1 if HELD["gain"] > 1 else x,
 }
 RUN_AGAIN = {
@@ -57,15 +63,15 @@ def test_a_recording_gives_what_the_code_gives_or_is_not_used(name):
         return values | {"y": code(values["x"])}
 
     recorded = Recorded(function, HELD)
-    for call in (function, recorded):
+    for call in (on_values(function), recorded):
         torch.manual_seed(0)
         HELD["count"].zero_()
-        results.append([call({"x": torch.arange(3.0) + step})["y"].tolist() for step in range(6)])
+        results.append([call({"x": np.arange(3, dtype="float32") + step})["y"].tolist() for step in range(6)])
     assert results[0] == results[1] and len(calls) == (7 if name in REPLAYED else 12)
 
 
 def test_one_tensor_under_two_keys_is_told_apart():
-    recorded, same = Recorded(lambda values: values | {"y": values["a"] - 2 * values["b"]}, None), torch.ones(1)
+    recorded, same = Recorded(lambda values: values | {"y": values["a"] - 2 * values["b"]}, None), np.ones(1)
     recorded({"a": same, "b": same})
     assert recorded({"a": 5 * same, "b": same})["y"] == 3
 
