@@ -17,6 +17,7 @@ from .._lean.plan import describe, plan
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transforms.casts import DeviceCast
 from . import stack_checks
+from .advice import advise
 from .buffer_checks import check_buffer
 from .env_checks import failure, try_env
 from .policy_checks import check_policy
@@ -40,7 +41,8 @@ def diagnose(
         replay_buffer: A replay buffer for the env's data.
 
     Returns:
-        A report with `ok`, `findings` and `path`. Each finding has `kind`, `where`, `cause`, `repair` and `error`.
+        A report with `ok`, `findings`, `path` and `advice`. Each finding has `kind`, `where`, `cause`, `repair`
+        and `error`.
     """
     if policy is not None and not callable(policy):
         raise TypeError(f"Expected a policy, got {policy!r}. Pass device= and replay_buffer= by name.")
@@ -69,7 +71,7 @@ def diagnose(
             path = f"make_collector takes {describe(plan(built, None, getattr(policy, 'out_keys', ()), 1))}."
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, data, name)
-    return Report(findings, path)
+    return Report(findings, path, [] if name == "cpu" else list(advise(policy)))
 
 
 def _check_machine(device: DeviceLike | None) -> tuple[torch.device | None, list[Finding]]:

@@ -46,10 +46,12 @@ class Report:
     Attributes:
         findings: The faults, each cause before its consequences.
         path: Which loop `make_collector` takes for the env and the policy, and why. Empty if the env fails.
+        advice: What works, but makes a learner on the device wait. It leaves `ok` as it is.
     """
 
     findings: list[Finding]
     path: str = ""
+    advice: list[Finding] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -58,18 +60,14 @@ class Report:
 
     def __repr__(self) -> str:
         numbered = (f"{number}. {each}" for number, each in enumerate(self.findings, 1))
-        return "\n\n".join(filter(None, [self._title(), *numbered, self.path]))
+        advice = (f"For speed: {each}" for each in self.advice)
+        return "\n\n".join(filter(None, [self._title(), *numbered, self.path, *advice]))
 
     def _repr_html_(self) -> str:
-        items = []
-        for finding in self.findings:
-            kind, where, cause, repair = map(html.escape, (finding.kind, finding.where, finding.cause, finding.repair))
-            error = (
-                "" if finding.error is None else f"<p>Error: <samp>{html.escape(_summary(finding.error))}</samp></p>"
-            )
-            items.append(f"<li><b>{kind}</b> <code>{where}</code><p>{cause}</p>{error}Repair:<pre>{repair}</pre></li>")
+        items = "".join(f"<li>{_as_html(each)}</li>" for each in self.findings)
         path = self.path and f"<p>{html.escape(self.path)}</p>"
-        return f"<div><p><b>{self._title()}</b></p><ol>{''.join(items)}</ol>{path}</div>"
+        advice = "".join(f"<div>For speed: {_as_html(each)}</div>" for each in self.advice)
+        return f"<div><p><b>{self._title()}</b></p><ol>{items}</ol>{path}{advice}</div>"
 
     def _title(self) -> str:
         return {0: "No findings.", 1: "1 finding"}.get(len(self.findings), f"{len(self.findings)} findings")
@@ -78,6 +76,12 @@ class Report:
 def listed(keys: Iterable[object]) -> str:
     """`keys` as they are written in code, each once."""
     return ", ".join(dict.fromkeys(map(repr, keys)))
+
+
+def _as_html(finding: Finding) -> str:
+    kind, where, cause, repair = map(html.escape, (finding.kind, finding.where, finding.cause, finding.repair))
+    error = "" if finding.error is None else f"<p>Error: <samp>{html.escape(_summary(finding.error))}</samp></p>"
+    return f"<b>{kind}</b> <code>{where}</code><p>{cause}</p>{error}Repair:<pre>{repair}</pre>"
 
 
 def _summary(error: Exception) -> str:
