@@ -47,6 +47,7 @@ bench: .venv/.bench
 	$(ON_MPS) $(BIN)/python benchmarks/following.py
 	$(ON_MPS) $(BIN)/python benchmarks/scaling.py
 	$(ON_MPS) $(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/hopper.py --chart docs/hopper.png
 
 .venv/.package: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "Python 3.11 to 3.14 is needed. Try: brew install python@3.14"; exit 1; }

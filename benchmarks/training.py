@@ -1,11 +1,12 @@
-"""Whole PPO runs: stock TorchRL, and `mps-transforms ppo` on the CPU and on `mps`.
+"""Whole PPO runs on the CPU: `mps-transforms ppo`, and Stable-Baselines3 with the same settings.
 
-The three runs of a seed take turns, each on one thread.
+The two runs of a seed take turns, each on one thread.
 
-usage: python benchmarks/training.py [--seeds 0 1 2] [--frames 50000]
+usage: python benchmarks/training.py [--workloads NAME ...]
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -16,7 +17,13 @@ from statistics import mean
 import psutil
 from turns import take_turns
 
-STOCK = "Stock TorchRL, CPU"
+from mps_transforms._ppo.settings import chosen
+
+PEER = "Stable-Baselines3"
+WORKLOADS = {  # The options and the seeds.
+    "tutorial": ({}, [0, 1, 2]),
+    "Hopper": ({"env": "Hopper-v5", "preset": "wide", "frames": 50 * 4096}, [0]),
+}
 
 
 def start(*command):
@@ -34,32 +41,37 @@ def finish(process):
     return float(output.split()[-1]), usage.ru_utime + usage.ru_stime, memory
 
 
+def race(options):
+    with tempfile.TemporaryDirectory() as out:
+        flags = [f"--{name}={value}" for name, value in (options | {"device": "cpu", "out": out}).items()]
+        runs = {
+            PEER: start("-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(chosen(options))),
+            "mps-transforms": start("-m", "mps_transforms", "ppo", *flags),
+        }
+        processes = [psutil.Process(process.pid) for process in runs.values()]
+        take_turns(lambda: [each.pid for each in processes if each.status() != psutil.STATUS_ZOMBIE])
+        return {name: finish(process) for name, process in runs.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
-    parser.add_argument("--frames", default="50000")
-    args = parser.parse_args()
-    results = {}
-    for seed in args.seeds:
-        with tempfile.TemporaryDirectory() as out:
-            runs = {STOCK: start(str(Path(__file__).with_name("stock_ppo.py")), seed, args.frames)}
-            for device in ("cpu", "mps"):
-                options = "--seed", seed, "--frames", args.frames, "--device", device, "--out", f"{out}/{device}"
-                runs[f"`ppo --device {device}`"] = start("-m", "mps_transforms", "ppo", *options)
-            processes = [psutil.Process(process.pid) for process in runs.values()]
-            take_turns(lambda processes=processes: [p.pid for p in processes if p.status() != psutil.STATUS_ZOMBIE])
-            for name, process in runs.items():
-                results.setdefault(name, []).append(finish(process))
-                print(name, seed, results[name][-1], file=sys.stderr, flush=True)
-    _, stock_seconds, stock_memory = map(mean, zip(*results[STOCK], strict=True))
-    print("| Run | Final return by seed | Mean | Seconds by seed | Speed | Peak MiB |\n" + "| --- " * 6 + "|")
-    for name, measured in results.items():
-        returns, seconds, memory = zip(*measured, strict=True)
-        print(
-            f"| {name} | {', '.join(f'{value:.0f}' for value in returns)} | {mean(returns):.0f} "
-            f"| {', '.join(f'{value:.0f}' for value in seconds)} | {stock_seconds / mean(seconds):.2f}× "
-            f"| {mean(memory):.0f} ({mean(memory) / stock_memory:.2f}×) |"
-        )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    print("| Workload | Run | Return by seed | Mean | Seconds by seed | Speed | Peak MiB |\n" + "| --- " * 7 + "|")
+    for title in parser.parse_args().workloads:
+        options, seeds = WORKLOADS[title]
+        races = [race(options | {"seed": seed}) for seed in seeds]
+        peer = mean(each[PEER][1] for each in races)
+        for name in races[0]:
+            returns, seconds, memory = zip(*(each[name] for each in races), strict=True)
+            by_seed = [", ".join(f"{value:.0f}" for value in column) for column in (returns, seconds)]
+            cells = (
+                by_seed[0],
+                f"{mean(returns):.0f}",
+                by_seed[1],
+                f"{peer / mean(seconds):.2f}×",
+                f"{mean(memory):.0f}",
+            )
+            print(f"| {title} | {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

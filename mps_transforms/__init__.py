@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._collector.make_collector import make_collector
     from ._diagnosis.diagnose import diagnose
     from ._diagnosis.watch import watch_transfers
+    from ._ppo.load_policy import load_policy
     from ._switch.install import install
     from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
     from ._transforms.norm import ObservationNorm
@@ -21,6 +22,7 @@ __all__ = [
     "SafeDeviceCast",
     "diagnose",
     "install",
+    "load_policy",
     "make_collector",
     "mps_ready",
     "ready_buffer",
@@ -34,6 +36,7 @@ _HOMES = {
     "SafeDeviceCast": "_transforms.casts",
     "diagnose": "_diagnosis.diagnose",
     "install": "_switch.install",
+    "load_policy": "_ppo.load_policy",
     "make_collector": "_collector.make_collector",
     "mps_ready": "_builder.mps_ready",
     "ready_buffer": "_buffers.ready_buffer",

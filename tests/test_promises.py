@@ -16,10 +16,12 @@ import pytest
 import torch
 from device import DEVICE, NAME
 from kit import linear_policy
+from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.envs import StepCounter
+from torchrl.modules import MLP
 
 import mps_transforms
-from mps_transforms import ObservationNorm, make_collector, mps_ready
+from mps_transforms import ObservationNorm, load_policy, make_collector, mps_ready
 from mps_transforms._cli.main import main
 
 SAVED = Path(__file__).with_name("saved")
@@ -34,6 +36,7 @@ SIGNATURES = {
     "SafeDeviceCast.__init__": "(self, device=None)",
     "diagnose": "(env, policy=None, *, device=None, replay_buffer=None)",
     "install": "()",
+    "load_policy": "(path, device=None)",
     "ready_buffer": "(buffer, device=None)",
     "make_collector": "(env, policy=None, *, act_on='cpu', **collector_kwargs)",
     "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000)",
@@ -41,8 +44,10 @@ SIGNATURES = {
 }
 ADDED_BY_NAME = {"make_collector": {"lean": None}, "mps_ready": {"num_envs": None}}
 FLAGS = {
-    "ppo": "--env --frames --device --seed --out --act-on --envs --workers --compile --resume --overwrite",
-    "bench": "--env --envs --json --device --frames --repeats",
+    "ppo": "--env --frames --device --seed --out --act-on --envs --workers --compile --resume --overwrite"
+    " --preset --batch --minibatch --epochs --lr --hidden --envpool --logger",
+    "play": "--episodes --video --seed",
+    "bench": "--env --envs --json --device --frames --repeats --make --hidden --minibatch",
     "check": "--device",
 }
 
@@ -66,7 +71,7 @@ def test_the_public_signatures(name):
 def test_the_flags(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.split())
+    assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
 
 
 @pytest.mark.processes
@@ -118,6 +123,40 @@ def test_a_saved_checkpoint_opens_whole(tmp_path):
     for name in ("env", "actor", "critic", "optimizer"):
         torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
     assert (after["settings"], after["metrics"], after["frames"]) == (before["settings"], before["metrics"], 64)
+
+
+def test_a_saved_checkpoint_trains_on_and_plays(tmp_path):
+    assert resume(tmp_path, CHECKPOINT, "--frames", "128") == 0
+    after = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    assert [row["frames"] for row in after["metrics"]] == [64, 128] and after["optimizer"]["state"][15]["step"] == 20
+    assert main(["play", str(tmp_path), "--episodes", "1"]) == 0
+
+
+@pytest.mark.parametrize("run", ["saved", "new"])
+def test_the_program_of_the_first_readme_runs_a_default_checkpoint_as_load_policy_does(run, tmp_path):
+    file = tmp_path / "checkpoint.pt"
+    if run == "saved":
+        file.write_bytes(CHECKPOINT)
+    else:
+        assert main(["ppo", "--device", NAME, "--frames", "64", "--out", str(tmp_path)]) == 0
+    saved = torch.load(file, weights_only=True)
+    env = mps_ready(saved["settings"]["env"], normalize=True, device=DEVICE)
+    env.load_state_dict(saved["env"])
+    low, high = env.action_spec.space
+    features = env.observation_spec["observation"].shape[-1]
+    net = torch.nn.Sequential(MLP(features, 2 * len(low), num_cells=[256] * 3), NormalParamExtractor()).to(env.device)
+    net.load_state_dict(saved["actor"])
+
+    def act(observation):
+        mean, _ = net(observation)
+        return low + (mean.tanh() + 1) / 2 * (high - low)
+
+    episodes = []
+    for each, policy in ((env, TensorDictModule(act, ["observation"], ["action"])), load_policy(file, DEVICE)):
+        each.set_seed(0)
+        with torch.no_grad():
+            episodes.append(each.rollout(4, policy)["action"].cpu())
+    torch.testing.assert_close(*episodes, atol=1e-4, rtol=1e-4)
 
 
 class RunsCode:

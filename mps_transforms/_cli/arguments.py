@@ -1,12 +1,13 @@
-"""Argument types and defaults that the subcommands share."""
+"""Argument types that the subcommands share."""
 
 from __future__ import annotations
 
 import argparse
 import re
 from collections.abc import Callable
+from typing import Any
 
-DEFAULT_ENV = "InvertedDoublePendulum-v4"
+MAX_LAYERS, MAX_WIDTH = 16, 4096
 
 
 def count(least: int = 1, most: int = 10**12) -> Callable[[str], int]:
@@ -26,3 +27,29 @@ def count(least: int = 1, most: int = 10**12) -> Callable[[str], int]:
 
 
 seed = count(0, 2**32 - 1)
+
+
+def rate(text: str) -> float:
+    """A learning rate."""
+    try:
+        if 0 < (value := float(text)) <= 1:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} isn't a number above 0 and at most 1, such as 0.0003 or 3e-4")
+
+
+class Widths(argparse.Action):
+    """Reads the widths of layers, written as 256,128 or 256 128 or [256, 128]."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        words = (text := " ".join(values)).strip("[]() ").replace(",", " ").split()
+        if not 1 <= len(words) <= MAX_LAYERS or not all(_is_width(word) for word in words):
+            raise argparse.ArgumentError(
+                self, f"{text!r} isn't 1 to {MAX_LAYERS} widths from 1 to {MAX_WIDTH}, such as 256,128,64"
+            )
+        setattr(namespace, self.dest, tuple(map(int, words)))
+
+
+def _is_width(word: str) -> bool:
+    return bool(re.fullmatch("[1-9][0-9]{0,3}", word)) and int(word) <= MAX_WIDTH  # So 1,024 isn't read as two.

@@ -1,100 +1,179 @@
-"""Time PPO's collection and learning for each placement on this machine, and say which to use."""
+"""Time collecting and learning on this machine, and say from which minibatch size the device pays."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import json
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from tensordict import TensorDictBase
 
 from mps_transforms import make_collector
 
+from .._ppo.settings import Settings
 from .._transfer.devices import CPU, resolve_device
-from .agent import FRAMES_PER_BATCH, Agent, make_env
-from .arguments import DEFAULT_ENV, count
+from .arguments import Widths, count
 from .machine import is_software_device, machine
+from .targets import function_named, imported
+from .trials import Trial, trial_of
 
-_STAGES = ("collect", "learn", "total")
+SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192)
+
+_LONG_STEP = 1.0  # Seconds. No larger size is tried after such a step.
+
+_Times = dict[str, dict[str, float]]
+_Placement = tuple[torch.device, Literal["cpu", "device"]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--env", metavar="ID", default=DEFAULT_ENV, help="a Gymnasium id (default: %(default)s)")
+    add, usual = parser.add_argument, Settings()
+    subject = parser.add_mutually_exclusive_group().add_argument
+    subject("--env", metavar="ID", default=usual.env, help="a Gymnasium id (default: %(default)s)")
+    subject("--make", metavar="MODULE:FUNCTION", help="a function that returns your (env, policy), or only the env")
     add("--envs", metavar="N", type=count(most=1024), default=1, help="envs stepped together (default: 1)")
+    add("--hidden", metavar="N", nargs="+", action=Widths, help="PPO's layers (default: 256,256,256)")
+    add("--minibatch", metavar="N", nargs="+", type=count(1, 2**17), default=SIZES, help="default: 64 128 ... 8192")
     add("--json", metavar="FILE", type=Path, help="also write the times, the hardware and the versions there")
     add("--device", metavar="D", help="mps or cuda (default: the first of these that is here)")
-    add("--frames", metavar="N", type=count(2, 10**6), default=FRAMES_PER_BATCH, help="frames a batch (default: 1000)")
-    add("--repeats", metavar="N", type=count(2, 1000), default=5, help="timed batches a placement (default: 5)")
+    add("--frames", metavar="N", type=count(2, 10**6), default=usual.batch, help="frames a batch (default: 1000)")
+    add("--repeats", metavar="N", type=count(2, 1000), default=5, help="timed turns of each (default: 5)")
 
 
 def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
     if args.json is not None and ((path := args.json.expanduser()).is_dir() or not path.parent.is_dir()):
         raise ValueError(f"Can't write {path}. Give --json a file in a folder that exists.")
-    frames = max(2, math.ceil(args.frames / args.envs)) * args.envs
-    placements: dict[str, tuple[torch.device, Literal["cpu", "device"]]] = {"all on the CPU": (CPU, "cpu")}
-    if device != CPU:
-        placements[f"CPU actor, {device.type} learner"] = (device, "cpu")
-        placements[f"all on {device.type}"] = (device, "device")
-    rounds, paths = {}, {}
-    for name, placement in placements.items():
-        rounds[name], paths[name] = _round(args.env, args.envs, frames, *placement)
-    facts = machine(device)
-    print(f"{args.env}, {args.envs} env(s), {frames} frames a batch, on {facts['device']}", flush=True)
-
-    # Taking turns spreads a change in the machine's load over all placements. The first turn only warms up.
-    timings = [{name: play() for name, play in rounds.items()} for _ in range(1 + args.repeats)][1:]
-    results = {name: {stage: _summary([turn[name][stage] for turn in timings]) for stage in _STAGES} for name in rounds}
-    ranked = sorted(results, key=lambda name: results[name]["total"]["median"])
-    learner, act_on = placements[ranked[0]]
-    code = (
-        f"collector = make_collector(mps_ready({args.env!r}, device={learner.type!r}), policy.to({learner.type!r}), "
-        f"act_on={act_on!r}, frames_per_batch={frames})"
-    )
-    notes = [f"'{name}' takes {path}." for name, path in paths.items()]
-    if len(ranked) > 1 and results[ranked[0]]["total"]["max"] > results[ranked[1]]["total"]["min"]:
-        notes.append(f"The ranges of '{ranked[0]}' and '{ranked[1]}' overlap, so either will do.")
-    if is_software_device(device):
-        notes.append("This is the software device: its times mean nothing, and say nothing about a Mac.")
-
-    print(f"\n{'Seconds a batch: median (range)':<32}" + "".join(f"{stage:<22}" for stage in _STAGES))
-    for name, stages in results.items():
-        cells = ("{median:.3f} ({min:.3f}-{max:.3f})".format(**times) for times in stages.values())
-        print(f"{name:<32}" + "".join(f"{cell:<22}" for cell in cells))
-    print("", *notes, f"Fastest here: {ranked[0]}. Use:", f"    {code}", sep="\n")
+    named = args.make and function_named(args.make)
+    if args.make is not None and not named:
+        raise ValueError(f"--make takes module:function or file.py:function, not {args.make!r}. An id goes in --env.")
+    if named and (args.envs > 1 or args.hidden):
+        raise ValueError("With --make, the function chooses the envs and the layers. Leave --envs and --hidden out.")
+    with imported(*named) if named else contextlib.nullcontext() as function, contextlib.ExitStack() as cleanup:
+        report = _measure(args, function, device, cleanup)
+    _print(report)
     if args.json is not None:
-        settings = {"env": args.env, "envs": args.envs, "frames_per_batch": frames, "threads": torch.get_num_threads()}
-        report = {"machine": facts, **settings, "seconds": results, "fastest": ranked[0], "code": code, "notes": notes}
         args.json.expanduser().write_text(json.dumps(report, indent=2) + "\n")
     return 0
 
 
-def _round(
-    name: str, envs: int, frames: int, device: torch.device, act_on: Literal["cpu", "device"]
-) -> tuple[Callable[[], dict[str, float]], str]:
-    """A function that collects a batch, learns from it and returns the seconds of each; and the collector's path."""
-    torch.manual_seed(0)
-    env = make_env(name, device, envs, stats_frames=frames)
-    agent = Agent(env, device)
-    collector = make_collector(env, agent.actor, act_on=act_on, frames_per_batch=frames)
+def _measure(args: argparse.Namespace, function: Any, device: torch.device, cleanup: contextlib.ExitStack) -> Any:
+    layers = {"hidden": args.hidden} if args.hidden else {}
+    settings = Settings(env=args.make or args.env, envs=args.envs, batch=args.frames, lr=0, **layers)
+    placements: dict[str, _Placement] = {"all on the CPU": (CPU, "cpu")}
+    if device != CPU:
+        placements[f"CPU actor, {device.type} learner"] = (device, "cpu")
+        placements[f"all on {device.type}"] = (device, "device")
+    rounds, learners, notes = {}, {}, []
+    for name, (place, act_on) in placements.items():
+        trial = trial_of(function, settings, place)
+        frames = max(2, math.ceil(args.frames / (envs := trial.env.batch_size.numel()))) * envs
+        collector = make_collector(trial.env, trial.policy, act_on=act_on, frames_per_batch=frames)
+        cleanup.callback(collector.shutdown)
+        rounds[name], learners[place.type] = functools.partial(_round, collector, trial), (trial, collector.next())
+        notes.append(f"'{name}' takes {collector.path()}.")
+    facts = machine(device)
+    print(f"{settings.env}, {envs} env(s), {frames} frames a batch, on {facts['device']}", flush=True)
 
-    def play() -> dict[str, float]:
-        start = time.perf_counter()
-        batch = collector.next()
-        batch["next", "reward"].sum().item()  # Until the device has the batch.
-        middle = time.perf_counter()
-        agent.learn(batch)
-        end = time.perf_counter()
-        return {"collect": middle - start, "learn": end - middle, "total": end - start}
+    seconds = _in_turns(rounds, args.repeats)
+    fastest, *slower = sorted(seconds, key=lambda name: seconds[name]["total"]["median"])
+    if slower and seconds[fastest]["total"]["max"] > seconds[slower[0]]["total"]["min"]:
+        notes.append(f"The ranges of '{fastest}' and '{slower[0]}' overlap, so either will do.")
+    if is_software_device(device):
+        notes.append("This is the software device: its times mean nothing, and say nothing about a Mac.")
+    steps = _steps_by_size(learners, sorted(set(args.minibatch)), args.repeats)
+    place, act_on = placements[fastest]
+    code = (
+        f"collector = make_collector(mps_ready({'env' if function else repr(args.env)}, device={place.type!r}), "
+        f"policy.to({place.type!r}), act_on={act_on!r}, frames_per_batch={frames})"
+    )
+    report = {"machine": facts, "env": settings.env, "envs": envs, "frames_per_batch": frames}
+    report |= {"threads": torch.get_num_threads(), "seconds": seconds, "fastest": fastest, "code": code, "notes": notes}
+    return report | {"learner": trial.learner, "step_seconds": steps, "device_wins_from": wins_from(steps, device.type)}
 
-    return play, collector.path()
+
+def _round(collector: Any, trial: Trial) -> dict[str, float]:
+    start = time.perf_counter()
+    batch = collector.next()
+    batch["next", trial.env.reward_keys[0]].sum().item()  # Until the device has the batch.
+    middle = time.perf_counter()
+    trial.learn(batch)
+    end = time.perf_counter()
+    return {"collect": middle - start, "learn": end - middle, "total": end - start}
 
 
-def _summary(seconds: list[float]) -> dict[str, Any]:
+def _steps_by_size(
+    learners: dict[str, tuple[Trial, TensorDictBase]], sizes: Sequence[int], repeats: int
+) -> dict[int, _Times]:
+    """For each size of minibatch and each device, the seconds of one update."""
+    found = {}
+    for size in sizes:
+        turns = {}
+        for name, (trial, batch) in learners.items():
+            step = trial.stepper(batch, torch.randint(batch.numel(), (size,), device=batch.device))
+            turns[name] = functools.partial(_steps, step, min(8, max(2, 4096 // size)))
+        found[size] = {name: times["step"] for name, times in _in_turns(turns, repeats).items()}
+        if any(times["median"] > _LONG_STEP for times in found[size].values()):
+            break
+    return found
+
+
+def _steps(step: Callable[[], torch.Tensor], number: int) -> dict[str, float]:
+    """The seconds of each of `number` updates that share one wait, as they do in training."""
+    start = time.perf_counter()
+    for _ in range(number):
+        loss = step()
+    loss.clone().item()  # A new kernel, which comes after the optimiser's.
+    return {"step": (time.perf_counter() - start) / number}
+
+
+def _in_turns(plays: dict[str, Callable[[], dict[str, float]]], repeats: int) -> dict[str, _Times]:
+    """Taking turns spreads a change in the machine's load over all. The first turn only warms up."""
+    turns = [{name: play() for name, play in plays.items()} for _ in range(1 + repeats)][1:]
+    return {
+        name: {stage: _summary([turn[name][stage] for turn in turns]) for stage in turns[0][name]} for name in plays
+    }
+
+
+def _summary(seconds: list[float]) -> dict[str, float]:
     return {"median": statistics.median(seconds), "min": min(seconds), "max": max(seconds)}
+
+
+def wins_from(steps: dict[int, _Times], device: str) -> int | None:
+    """The smallest size at which `device` beats the CPU, and does at every larger one."""
+    size = None
+    for each in sorted(steps, reverse=True):
+        if steps[each][device]["median"] >= steps[each]["cpu"]["median"]:
+            break
+        size = each
+    return size
+
+
+def _print(report: dict[str, Any]) -> None:
+    steps = report["step_seconds"]
+    _print_table("Milliseconds an update", {f"minibatch of {size:,}": times for size, times in steps.items()}, 1000)
+    print(f"An update is {report['learner']}.")
+    device, size = list(steps[max(steps)])[-1], report["device_wins_from"]
+    if device == "cpu":
+        print("There is no device here to compare with the CPU.")
+    elif size is None:
+        print(f"The CPU learns faster than {device} at minibatches of {max(steps):,}, the largest tried.")
+    else:
+        print(f"{device} learns faster than the CPU from minibatches of {size:,}.")
+    _print_table("Seconds a batch", report["seconds"], 1)
+    print(f"A batch is learnt from for {Settings.epochs} epochs, in minibatches of {Settings.minibatch}.")
+    print("", *report["notes"], f"Fastest here: {report['fastest']}. Use:", f"    {report['code']}", sep="\n")
+
+
+def _print_table(title: str, rows: dict[str, _Times], unit: float) -> None:
+    print(f"\n{f'{title}: median (range)':<40}" + "".join(f"{name:<26}" for name in next(iter(rows.values()))).rstrip())
+    for name, row in rows.items():
+        cells = ("{:.2f} ({:.2f}-{:.2f})".format(*(unit * each for each in times.values())) for times in row.values())
+        print(f"{name:<40}" + "".join(f"{cell:<26}" for cell in cells).rstrip())

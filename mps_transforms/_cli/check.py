@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import importlib
-import re
-import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +15,7 @@ from .._diagnosis.report import Report
 from .._transfer.devices import resolve_device
 from .machine import is_software_device, machine
 from .self_checks import SELF_CHECKS
+from .targets import env_and_policy, function_named, imported
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,11 +32,8 @@ def run(args: argparse.Namespace) -> int:
     """Print the machine and the results. The status is 1 if there is a finding or a failed self-check."""
     if args.target is None:
         return _test_machine(resolve_device(args.device), args.device is not None)
-    if args.target.endswith(".py"):
-        raise ValueError(f"Name the function that makes the env too, as in {args.target}:make_env.")
-    # A Gymnasium id may name a module too, as in ale_py:ALE/Pong-v5, but what follows is no Python name.
-    if named := re.fullmatch(r"(.+):([^\W\d][\w.]*)", args.target.strip()):
-        with _imported(*named.groups()) as function:
+    if named := function_named(args.target):
+        with imported(*named) as function:
             report = _diagnose_function(function, args.device)
     else:
         env = make_env(args.target)
@@ -55,34 +48,8 @@ def _diagnose_function(function: Callable[[], Any], device: str | None) -> Repor
         made = function()
     except Exception as error:
         return Report([failure("build", error, f"env = mps_ready({getattr(function, '__name__', 'make_env')})")])
-    env, policy = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-    if policy is not None and not callable(policy):
-        raise ValueError(f"The function must return an env or (env, policy), and its policy is {policy!r}.")
+    env, policy = env_and_policy(made)
     return diagnose(lambda: env, policy, device=device)  # It closes an env that comes from a function.
-
-
-@contextlib.contextmanager
-def _imported(source: str, name: str) -> Iterator[Callable[[], Any]]:
-    """The function `name` of a module or a file. Within the block, its neighbours can be imported, also by workers."""
-    file = Path(source).expanduser()
-    if source.endswith(".py") and not file.is_file():
-        raise ImportError(f"Can't import {source}:{name}: there is no such file.")
-    folder, module = (file.resolve().parent, file.stem) if source.endswith(".py") else (Path.cwd(), source)
-    sys.path.insert(0, str(folder))  # A console script, unlike `python -m`, doesn't search the current directory.
-    try:
-        try:
-            function: Any = importlib.import_module(module)
-            if source.endswith(".py") and Path(function.__file__ or "").resolve() != file.resolve():
-                raise ImportError(f"another module is called {module!r}, so rename the file")
-            for part in name.split("."):
-                function = getattr(function, part)
-        except (Exception, SystemExit) as error:
-            raise ImportError(f"Can't import {source}:{name}: {type(error).__name__}: {error}") from error
-        if not callable(function) or isinstance(function, torch.nn.Module):
-            raise ValueError(f"{source}:{name} is not a function. Name one that returns an env or (env, policy).")
-        yield function
-    finally:
-        sys.path.remove(str(folder))
 
 
 def _test_machine(device: torch.device, chosen: bool) -> int:

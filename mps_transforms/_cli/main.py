@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from . import run
 
-_COMMANDS = ("run", "ppo", "check", "bench")
+_COMMANDS = ("run", "ppo", "play", "check", "bench")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,6 +1,7 @@
 import csv
 import errno
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 from device import NAME
 
 from mps_transforms._cli.main import main
+from mps_transforms._ppo.settings import PRESETS
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +41,7 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
     rows = list(csv.DictReader(Path("runs/ppo/metrics.csv").read_text().splitlines()))
     assert [int(row["frames"]) for row in rows] == [1000, 2000, 3000, 4000]
     assert float(rows[-1]["mean_return"]) > 2 * float(rows[0]["mean_return"])
+    assert list(rows[0])[:4] == ["frames", "mean_return", "episodes", "loss"] and all(map(float, rows[0].values()))
     assert Path("runs/ppo/curve.png").read_bytes().startswith(b"\x89PNG")
     assert saved()["format_version"] == 1
 
@@ -46,7 +49,14 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
 @pytest.mark.usefixtures("start_method")
 @pytest.mark.parametrize(
     "arguments",
-    ["--act-on device", "--workers 2 --envs 2", "--env FrozenLake-v1 --envs 2", "--env Blackjack-v1 --envs 2"],
+    [
+        *("--act-on device", "--workers 2 --envs 2", "--env FrozenLake-v1 --envs 2", "--env Blackjack-v1 --envs 2"),
+        *(
+            "--env Hopper-v5 --envs 2 --envpool",
+            "--preset wide --envs 2 --workers 2",
+            "--preset wide --env CartPole-v1 --envs 4",
+        ),
+    ],
 )
 def test_other_placements_and_spaces_train(arguments):
     assert ppo(*arguments.split()) == 0
@@ -72,6 +82,31 @@ def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
     assert ppo("--resume", "--env", "CartPole-v1") == 1 and "trained on InvertedPendulum-v5" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("hidden", [["8,4"], ["8", "4"], ["[8,", "4]"]], ids=str)
+def test_options_override_their_preset_and_are_saved(hidden):
+    assert ppo("--preset=wide", "--envs=2", "--batch=32", "--minibatch=8", "--epochs=3", "--hidden", *hidden) == 0
+    settings = saved()["settings"]
+    assert [settings[name] for name in ("envs", "batch", "hidden", "lr")] == [2, 32, (8, 4), PRESETS["wide"]["lr"]]
+    assert saved()["optimizer"]["state"][0]["step"] == 2 * 3 * 4 and saved()["critic"]["2.weight"].shape == (4, 8)
+
+
+def test_a_resumed_run_keeps_its_options_and_its_running_statistics(capsys):
+    assert ppo(*(options := ["--preset=wide", "--envs=2", "--batch=32", "--epochs=1", "--hidden=8"])) == 0
+    assert ppo("--resume", "--frames", "96", "--lr", "1e-5") == ppo("--resume", *options, "--frames", "128") == 0
+    assert saved()["returns"]["count"] == 128 and saved()["optimizer"]["state"][0]["step"] == 4
+    assert saved()["optimizer"]["param_groups"][0]["lr"] < 1e-5
+    assert ppo("--resume", "--hidden", "8,8") == ppo("--resume", "--preset", "tutorial") == 1
+    assert re.search("with --hidden 8\\. .*with --preset wide\\. ", capsys.readouterr().err, re.DOTALL)
+
+
+@pytest.mark.parametrize(("package", "option"), [("envpool", "--envpool"), ("tensorboard", "--logger=tensorboard")])
+def test_a_missing_package_is_one_line_with_the_fix(package, option, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert ppo(option) == 1 and not Path("runs").exists()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"pip install {package}" in line
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -86,6 +121,16 @@ def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
         ("--workers 1 --act-on device" if NAME != "cpu" else "--workers -1", "orkers"),
         ("--compile --act-on device", "--compile"),
         ("--out /dev/null", "is a file"),
+        ("--lr 0,001", "such as 0.0003"),
+        ("--lr nan", "such as 0.0003"),
+        ("--epochs 0", "whole number"),
+        ("--hidden 256x3", "such as 256,128,64"),
+        ("--hidden 1,024", "such as 256,128,64"),
+        ("--hidden 99999", "such as 256,128,64"),
+        ("--minibatch 2048", "Raise --batch"),
+        ("--preset huge", "'wide'"),
+        ("--env Unpooled-v0 --envpool", "EnvPool has no"),
+        ("--logger mlflow", "'tensorboard'"),
     ],
 )
 def test_bad_input_is_one_line_and_writes_nothing(arguments, message, capsys, monkeypatch):
@@ -93,6 +138,7 @@ def test_bad_input_is_one_line_and_writes_nothing(arguments, message, capsys, mo
         return gymnasium.wrappers.ReshapeObservation(gymnasium.make("CartPole-v1"), (2, 2))
 
     monkeypatch.setitem(gymnasium.registry, "Picture-v0", gymnasium.envs.registration.EnvSpec("Picture-v0", picture))
+    monkeypatch.setitem(gymnasium.registry, "Unpooled-v0", gymnasium.spec("CartPole-v1"))
     assert ppo(*arguments.split()) in (1, 2)
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not Path("runs").exists()

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from mps_transforms._cli.run_folder import RunFolder
+from mps_transforms._ppo.run_folder import RunFolder
 
 STATE = {"metrics": []}
 

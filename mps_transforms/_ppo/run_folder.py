@@ -7,30 +7,21 @@ import csv
 import io
 import itertools
 import os
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from filelock import FileLock, Timeout
 
-from .._builder.state import portable
+from . import checkpoint
 
-FORMAT = "mps-transforms ppo"
-FORMAT_VERSION = 1
+COLUMNS = (
+    *("frames", "mean_return", "episodes", "loss", "frames_per_second", "collect_seconds", "learn_seconds"),
+    *("kl", "clip_fraction", "entropy", "value_loss"),
+)
 
-_FILES = ("checkpoint.pt", "metrics.csv", "curve.png")
+_FILES = (checkpoint.FILE, "metrics.csv", "curve.png")
 _LOCK = ".lock"
-_ENTRIES = {
-    "settings": dict,
-    "frames": int,
-    "metrics": list,
-    "env": dict,
-    "actor": dict,
-    "critic": dict,
-    "optimizer": dict,
-}
 
 
 class RunFolder:
@@ -52,7 +43,7 @@ class RunFolder:
 
     @property
     def checkpoint(self) -> Path:
-        return self.path / "checkpoint.pt"
+        return self.path / checkpoint.FILE
 
     def __enter__(self) -> Self:
         return self
@@ -95,40 +86,14 @@ class RunFolder:
         if not self.checkpoint.is_file():
             raise ValueError(f"There is no {self.checkpoint} to resume. Check --out, or leave --resume out.")
         self.claim()
-        advice = "Restore it from a copy, or start a new run in another --out."
-        try:
-            with zipfile.ZipFile(self.checkpoint) as archive:
-                if archive.testzip() is not None:  # PyTorch doesn't read the checksums that it writes.
-                    raise zipfile.BadZipFile
-            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-        except PermissionError:
-            raise
-        except Exception as error:
-            raise ValueError(f"{self.checkpoint} is truncated, damaged or not a checkpoint. {advice}") from error
-        if not isinstance(state, dict) or state.get("format") != FORMAT:
-            raise ValueError(f"{self.checkpoint} wasn't written by mps-transforms ppo. {advice}")
-        version = state.get("format_version")
-        if not isinstance(version, int) or version < 1:
-            raise ValueError(f"{self.checkpoint} is damaged: its format version is {version!r}. {advice}")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{self.checkpoint} has format version {version}, which is newer than this release's "
-                f"{FORMAT_VERSION}. Upgrade mps-transforms."
-            )
-        for name, kind in _ENTRIES.items():
-            if not isinstance(state.get(name), kind):
-                raise ValueError(f"{self.checkpoint} is damaged: it has no '{name}'. {advice}")
-        return state
+        return checkpoint.read(self.checkpoint)
 
     def save(self, state: dict[str, Any]) -> None:
-        """Write the checkpoint, with every tensor on the CPU, and the metrics."""
-        checkpoint, table = io.BytesIO(), io.StringIO()
-        tensors = portable({name: value for name, value in state.items() if name != "metrics"})
-        torch.save({"format": FORMAT, "format_version": FORMAT_VERSION} | state | tensors, checkpoint)
-        writer = csv.DictWriter(table, ["frames", "mean_return", "episodes", "loss"], lineterminator="\n")
+        """Write the checkpoint and the metrics."""
+        writer = csv.DictWriter(table := io.StringIO(), COLUMNS, lineterminator="\n")
         writer.writeheader()
         writer.writerows(state["metrics"])
-        self._write("checkpoint.pt", checkpoint.getvalue())
+        self._write(checkpoint.FILE, checkpoint.encode(state))
         self._write("metrics.csv", table.getvalue().encode())
 
     def plot(self, title: str, metrics: list[dict[str, Any]]) -> None:

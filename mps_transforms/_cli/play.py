@@ -1,0 +1,39 @@
+"""Run a trained policy, print its returns, and record it if asked."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import statistics
+from pathlib import Path
+
+from .._ppo.load_policy import read_run, restore, returns_of
+from .arguments import count, seed
+from .ppo import EPISODES
+from .video import check_target, recording
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", metavar="RUN", type=Path, help="the folder of a ppo run, or its checkpoint.pt")
+    add("--episodes", metavar="N", type=count(most=10_000), help=f"default: {EPISODES}, or 1 with --video")
+    add("--video", metavar="FILE", type=Path, help="record the episodes in this .gif or .mp4")
+    add("--seed", metavar="S", type=seed, help="default: the one that ppo evaluated with")
+
+
+def run(args: argparse.Namespace) -> int:
+    video = args.video and check_target(args.video.expanduser())
+    saved = read_run(args.path)
+    env, policy = restore(saved, render_mode=video and "rgb_array")
+    episodes = args.episodes or (1 if video else EPISODES)
+    first_seed = saved["settings"]["seed"] + 1 if args.seed is None else args.seed
+    returns = []
+    with contextlib.closing(env), recording(env, video) if video else contextlib.nullcontext() as watch:
+        for value in returns_of(env, policy, episodes, first_seed, watch):
+            returns.append(value)
+            print(f"Episode {len(returns)}: return {value:.1f}", flush=True)
+    if video:
+        print(f"Saved {video}")
+    if episodes > 1:
+        print(f"Mean return of {episodes} deterministic episodes: {statistics.mean(returns):.1f}")
+    return 0

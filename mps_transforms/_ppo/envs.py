@@ -1,0 +1,79 @@
+"""The env of a run, and its running statistics."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import Bounded, OneHot
+from torchrl.envs import DTypeCastTransform, RewardSum
+
+from mps_transforms import ObservationNorm, ReadyEnv, mps_ready
+
+STATS_FRAMES = 1000
+
+
+def make_env(
+    name: str,
+    device: torch.device,
+    count: int = 1,
+    seed: int | None = 0,
+    stats_frames: int = STATS_FRAMES,
+    envpool: bool = False,
+    render_mode: str | None = None,
+) -> ReadyEnv:
+    """`count` copies of a Gymnasium env, normalised, with each episode's return."""
+    import gymnasium
+
+    name = name.strip()
+    env = mps_ready(name, device=device)
+    check_fits(env, name)
+    transforms, dtype = [RewardSum()], env.observation_spec["observation"].dtype
+    if not dtype.is_floating_point:
+        transforms.append(DTypeCastTransform(dtype, torch.float32, in_keys=["observation"]))
+
+    if envpool:
+        env = mps_ready(functools.partial(_pool, name, count), device=device)
+    elif count > 1:
+        is_flattened = env.observation_space != env.unwrapped.observation_space
+        wrappers = [gymnasium.wrappers.FlattenObservation] if is_flattened else []
+        env = mps_ready(gymnasium.make_vec(name, count, "sync", wrappers=wrappers), device=device)
+    elif render_mode is not None:
+        env = mps_ready(gymnasium.make(name, render_mode=render_mode), device=device)
+    if seed is not None:
+        env.set_seed(seed)
+    return mps_ready(env, *transforms, device=device, normalize=True, stats_frames=stats_frames)
+
+
+def check_fits(env: ReadyEnv, name: str) -> None:
+    """Refuse an env for which PPO's networks aren't made."""
+    observation, action = env.observation_spec_unbatched.get("observation", None), env.action_spec_unbatched
+    if observation is None or hasattr(observation, "keys") or observation.ndim != 1:
+        raise ValueError(f"{name}'s observation isn't one vector, and this program's networks need one. Try Hopper-v5.")
+    if not isinstance(action, Bounded | OneHot) or action.ndim != 1:
+        raise ValueError(f"{name}'s action is neither a bounded vector nor one choice. Try Hopper-v5 or CartPole-v1.")
+
+
+def _pool(name: str, count: int) -> Any:
+    try:
+        import envpool
+    except ImportError as error:
+        raise ImportError("--envpool needs EnvPool. Run: pip install envpool") from error
+    if name not in envpool.list_all_envs():
+        raise ValueError(f"EnvPool has no {name}. Leave --envpool out, or choose one of envpool.list_all_envs().")
+    return envpool.make_gymnasium(name, num_envs=count)
+
+
+def update_statistics(env: ReadyEnv, observations: Tensor, frames_so_far: int) -> None:
+    """Let the normaliser count a batch of `observations` too, which it has normalised.
+
+    Between batches, and not at each step, so that the learner and every worker have the same statistics.
+    """
+    (norm,) = (transform for transform in env.transform if isinstance(transform, ObservationNorm))
+    rows = observations.flatten(0, -2)
+    variance, mean = torch.stack(torch.var_mean(rows, 0, correction=0)).cpu().to(norm.loc.dtype)
+    share = len(rows) / (len(rows) + frames_so_far + STATS_FRAMES)
+    norm.loc += norm.scale * share * mean
+    norm.scale *= (1 - share + share * variance + share * (1 - share) * mean**2).sqrt()

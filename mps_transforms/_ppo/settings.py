@@ -1,0 +1,68 @@
+"""What a run is asked to do. The defaults are those of TorchRL's PPO tutorial, and never change."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tutorial": {},
+    "wide": {
+        "frames": 4_000_000,
+        "envs": 64,
+        "batch": 4096,
+        "minibatch": 2048,
+        "epochs": 10,
+        "lr": 5e-4,
+        "hidden": (256, 128, 64),
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options of `mps-transforms ppo` that are saved with a run."""
+
+    env: str = "InvertedDoublePendulum-v4"
+    frames: int = 50_000
+    seed: int = 0
+    envs: int = 1
+    workers: int = 0
+    preset: str = "tutorial"
+    batch: int = 1000
+    minibatch: int = 64
+    epochs: int = 10
+    lr: float = 3e-4
+    hidden: Sequence[int] = (256, 256, 256)
+    envpool: bool = False
+    logger: str = "none"
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether observations and returns have running statistics, and advantages are estimated once a batch."""
+        return self.preset == "wide"
+
+    @property
+    def members(self) -> int:
+        """The simulators in all workers."""
+        return self.envs * max(self.workers, 1)
+
+
+def chosen(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The options that were `given`, over those of their preset or of the `saved` run that they continue."""
+    if saved is None:
+        options = dataclasses.asdict(Settings()) | PRESETS[given.get("preset", "tutorial")] | dict(given)
+    else:
+        _check_continues(given, Settings(**saved))
+        options = {**saved, **given}
+    if given.get("minibatch", 0) > (batch := Settings(**options).batch):
+        raise ValueError(f"--minibatch {given['minibatch']} is more than a batch of {batch} frames. Raise --batch too.")
+    return options
+
+
+def _check_continues(given: Mapping[str, Any], saved: Settings) -> None:
+    for name in ("env", "preset", "hidden"):
+        if given.get(name, kept := getattr(saved, name)) != kept:
+            what = f"on {kept}" if name == "env" else f"with --{name} {str(kept).strip('(,)').replace(' ', '')}"
+            raise ValueError(f"That run trained {what}. Leave --{name} out, or start a new run.")

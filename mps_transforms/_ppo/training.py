@@ -1,0 +1,70 @@
+"""A run in progress: its env, agent and collector, and the figures of each batch."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, Self
+
+import torch
+
+from mps_transforms import SafeDeviceCast, make_collector
+
+from .._builder.state import portable
+from .agent import Agent
+from .envs import make_env, update_statistics
+from .settings import Settings
+
+
+class Training:
+    """A new run with `options`, or the `saved` one continued with them. `collecting` goes to the collector."""
+
+    def __init__(
+        self, options: dict[str, Any], device: torch.device, saved: dict[str, Any] | None = None, **collecting: Any
+    ) -> None:
+        self._options, self.settings = options, (settings := Settings(**options))
+        self.frames, self.metrics = (saved["frames"], saved["metrics"]) if saved else (0, [])
+        torch.manual_seed(seed := settings.seed + self.frames)
+        self.env = make_env(settings.env, device, settings.envs, seed, envpool=settings.envpool)
+        self.agent = Agent(self.env, device, settings)
+        if saved:
+            self.env.load_state_dict(saved["env"])
+            self.agent.load_state_dict(saved)
+        steps = max(2, math.ceil(min(settings.batch, settings.frames - self.frames) / settings.members))
+        sizes = {"frames_per_batch": steps * settings.members, "num_collectors": settings.workers or None}
+        self._collector = make_collector(self.env, self.agent.actor, **sizes, **collecting)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._collector.shutdown()
+
+    def advance(self) -> dict[str, Any]:
+        """Collect a batch and learn from it. The result is its row of the metrics."""
+        start = time.perf_counter()
+        batch = self._collector.next()
+        ends = SafeDeviceCast("cpu")(batch["next"].select("episode_reward", "done"))
+        middle = time.perf_counter()
+        figures = self.agent.learn(batch, self.frames / self.settings.frames)
+        if self.settings.is_wide:
+            update_statistics(self.env, batch["observation"], self.frames)
+        end = time.perf_counter()
+
+        self.frames += batch.numel()
+        returns = ends["episode_reward"][ends["done"]]
+        row = {
+            "frames": self.frames,
+            "mean_return": returns.mean().item() if len(returns) else None,
+            "episodes": len(returns),
+            "frames_per_second": batch.numel() / (end - start),
+            "collect_seconds": middle - start,
+            "learn_seconds": end - middle,
+        }
+        self.metrics.append(row | figures)
+        return self.metrics[-1]
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds, with every tensor on the CPU."""
+        tensors = portable({"env": self.env.state_dict()} | self.agent.state_dict())
+        return {"settings": self._options, "frames": self.frames, "metrics": self.metrics} | tensors

@@ -1,0 +1,37 @@
+import pytest
+import torch
+from device import DEVICE
+from kit import on_host
+from tensordict import TensorDict
+from torchrl.modules import ValueOperator
+from torchrl.objectives.value import GAE
+
+from mps_transforms import SafeDeviceCast
+from mps_transforms._ppo.advantages import Advantages
+
+
+def frames(shape, rate):
+    """Episodes that end in either way at `rate`, and that start somewhere new."""
+    states, (terminated, truncated) = torch.randn(*shape, 3), torch.rand(2, *shape, 1) < rate
+    done = terminated | truncated
+    following = torch.where(done, torch.randn_like(states), states.roll(-1, -2))
+    outcome = {"observation": following, "reward": torch.randn(*shape, 1), "done": done, "terminated": terminated}
+    return TensorDict({"observation": states, "next": outcome}, shape)
+
+
+@pytest.mark.parametrize("shape", [(2,), (1500,), (3, 42), (2, 3, 17)], ids=str)
+@pytest.mark.parametrize("rate", [0, 0.1, 1])
+def test_they_equal_those_of_stock_gae(shape, rate):
+    batch, critic = frames(shape, rate), torch.nn.Linear(3, 1)
+    stock = GAE(gamma=0.99, lmbda=0.95, value_network=ValueOperator(critic), average_gae=True, vectorized=False)
+    expected = stock(batch.clone()).select("advantage", "value_target").reshape(-1)
+    advantage, target = Advantages(SafeDeviceCast(DEVICE)(batch)).estimate(critic.to(DEVICE))
+    ours = on_host(TensorDict(advantage=advantage[:, None], value_target=target))
+    torch.testing.assert_close(ours.to_dict(), expected.to_dict(), rtol=1e-4, atol=1e-4)
+
+
+def test_the_critic_meets_few_shapes():
+    shapes = set()
+    for rate in torch.linspace(0.05, 0.3, 30):
+        Advantages(frames((4, 100), rate).to(DEVICE)).estimate(lambda states: shapes.add(states.shape) or states[:, 0])
+    assert len(shapes) <= 4
