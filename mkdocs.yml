@@ -20,7 +20,7 @@ nav:
   - Reference:
       - API: api.md
       - What mps_ready does with a stack: stack.md
-      - The ppo command: ppo.md
+      - The ppo and play commands: ppo.md
       - Limits: limits.md
       - Performance: performance.md
       - What is tested: tested.md

@@ -17,9 +17,9 @@ class Pool(VectorEnv):
     autoreset_mode = AutoresetMode.DISABLED
 
     def __init__(self, pool: Any) -> None:
+        self.pool: Any = pool
         if not isinstance(pool, VectorEnv):
             raise ValueError("This pool has dm_env's interface. Make it with envpool.make_gymnasium(...).")
-        self.pool: Any = pool
         if self.pool.is_async or self.pool.config["max_num_players"] != 1:
             raise ValueError(
                 "This pool answers for only some of its envs, or for several players, and a batch needs one answer "

@@ -9,7 +9,7 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -134,7 +134,7 @@ def _steps(step: Callable[[], torch.Tensor], number: int) -> dict[str, float]:
     return {"step": (time.perf_counter() - start) / number}
 
 
-def _in_turns(plays: dict[str, Callable[[], dict[str, float]]], repeats: int) -> dict[str, _Times]:
+def _in_turns(plays: Mapping[str, Callable[[], dict[str, float]]], repeats: int) -> dict[str, _Times]:
     """Taking turns spreads a change in the machine's load over all. The first turn only warms up."""
     turns = [{name: play() for name, play in plays.items()} for _ in range(1 + repeats)][1:]
     return {

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     video = args.video and check_target(args.video.expanduser())
     saved = read_run(args.path)
-    env, policy = restore(saved, render_mode=video and "rgb_array")
+    env, policy = restore(saved, render_mode="rgb_array" if video else None)
     episodes = args.episodes or (1 if video else EPISODES)
     first_seed = saved["settings"]["seed"] + 1 if args.seed is None else args.seed
     returns = []

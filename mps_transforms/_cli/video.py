@@ -53,8 +53,6 @@ def recording(env: Any, path: Path) -> Iterator[Callable[..., None]]:
 
 
 def _picture(env: Any) -> np.ndarray:
-    if "rgb_array" not in env.metadata.get("render_modes", ()):
-        raise ValueError("This env draws no pictures: it has no render mode 'rgb_array'. Leave --video out.")
     try:
         return env.render()
     except Exception as error:

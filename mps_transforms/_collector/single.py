@@ -35,6 +35,7 @@ class LocalCollector(CurrentCollector, Collector):
     """Collects from `env` with `actor`'s copy of `policy` or, without an actor, with `policy` itself."""
 
     pre_collect_hook: Callable[[], None] | None
+    _carrier: TensorDictBase
 
     def __init__(
         self, env: ActingEnv, policy: Any, actor: Actor | None, lean: bool | None = None, **kwargs: Any

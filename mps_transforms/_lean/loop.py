@@ -74,11 +74,11 @@ def stacked(frames: list[Frame], shape: torch.Size, into: TensorDictBase | None)
 
 def _merged(now: Values, fresh: Values, mask: np.ndarray) -> Values:
     """`now`, with `fresh` for the members in `mask`. What a reset lacks becomes 0 for them, as in TorchRL."""
-    merged = {}
+    merged = dict(now)
     for key, value in now.items():
         rows = mask.reshape(-1, *[1] * (value.ndim - 1))
         if type(value) is np.ndarray:
             merged[key] = np.where(rows, fresh[key] if key in fresh else value.dtype.type(), value)
-        else:
+        elif isinstance(value, Tensor):
             merged[key] = torch.where(as_leaf(rows), fresh.get(key, 0), value)
     return merged

@@ -53,7 +53,11 @@ def compiled(
     last = parameters[-1]
     lines = [*source.lines, f"{last} |= {{{changes}}}", *(f"{last}.pop({source.constant(k)}, None)" for k in removed)]
     head = f"def replay({', '.join(parameters)}):\n    with errstate(all='ignore'):"  # As quiet as PyTorch.
-    names = source.constants | {"errstate": np.errstate, "asarray": np.asarray, "from_numpy": torch.from_numpy}
+    names: dict[str, Any] = source.constants | {
+        "errstate": np.errstate,
+        "asarray": np.asarray,
+        "from_numpy": torch.from_numpy,
+    }
     exec(_code("\n        ".join([head, *lines, f"return {last}"])), names)
     return names.pop("replay")
 

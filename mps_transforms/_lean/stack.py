@@ -78,7 +78,7 @@ class Stack:
     def reset(self, mask: np.ndarray) -> Values:
         request, fresh = {"_reset": mask}, self._source.reset(mask)
         for stage in self._resets:
-            fresh = stage(request, fresh)  # type: ignore[arg-type]
+            fresh = stage(request, fresh)
         return fresh
 
     def _stage(self, transform: Transform, resets: bool) -> Stage:

@@ -41,6 +41,8 @@ def make_env(
         wrappers = [gymnasium.wrappers.FlattenObservation] if is_flattened else []
         env = mps_ready(gymnasium.make_vec(name, count, "sync", wrappers=wrappers), device=device)
     elif render_mode is not None:
+        if render_mode not in env.metadata.get("render_modes", ()):
+            raise ValueError(f"{name} draws no pictures: it has no render mode {render_mode!r}. Leave --video out.")
         env = mps_ready(gymnasium.make(name, render_mode=render_mode), device=device)
     if seed is not None:
         env.set_seed(seed)

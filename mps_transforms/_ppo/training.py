@@ -23,7 +23,8 @@ class Training:
         self, options: dict[str, Any], device: torch.device, saved: dict[str, Any] | None = None, **collecting: Any
     ) -> None:
         self._options, self.settings = options, (settings := Settings(**options))
-        self.frames, self.metrics = (saved["frames"], saved["metrics"]) if saved else (0, [])
+        self.frames: int = saved["frames"] if saved else 0
+        self.metrics: list[dict[str, Any]] = saved["metrics"] if saved else []
         torch.manual_seed(seed := settings.seed + self.frames)
         self.env = make_env(settings.env, device, settings.envs, seed, envpool=settings.envpool)
         self.agent = Agent(self.env, device, settings)
@@ -31,8 +32,8 @@ class Training:
             self.env.load_state_dict(saved["env"])
             self.agent.load_state_dict(saved)
         steps = max(2, math.ceil(min(settings.batch, settings.frames - self.frames) / settings.members))
-        sizes = {"frames_per_batch": steps * settings.members, "num_collectors": settings.workers or None}
-        self._collector = make_collector(self.env, self.agent.actor, **sizes, **collecting)
+        collecting |= {"frames_per_batch": steps * settings.members, "num_collectors": settings.workers or None}
+        self._collector = make_collector(self.env, self.agent.actor, **collecting)
 
     def __enter__(self) -> Self:
         return self

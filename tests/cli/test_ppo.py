@@ -54,7 +54,7 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
         *(
             "--env Hopper-v5 --envs 2 --envpool",
             "--preset wide --envs 2 --workers 2",
-            "--preset wide --env CartPole-v1 --envs 4",
+            "--preset wide --env FrozenLake-v1 --envs 4",
         ),
     ],
 )

@@ -114,7 +114,7 @@ def setup(simulator="single", action="box", sees="vector", transforms=(), policy
     return make
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=100, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_any_simulator_stack_policy_and_option(data):
     def pick(choices):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 from device import DEVICE
-from kit import acting, ready
+from kit import acting, ready, tutorial_actor
 from lean_kit import Drift, on_both_paths
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal
@@ -126,7 +126,6 @@ SHAPES = {
     "selected outputs": lambda: actor().select_out_keys("action"),
     "an edit of its input": lambda: acting(lambda x: x.mul_(0.5)[:2].clone()),
     "a bare module": Bare,
-    "bfloat16": lambda: TensorDictModule(lambda x: (x[..., :2], x.bfloat16()), SEES, ["action", "rough"]),
     "stock layers": lambda: acting(MLP(3, 2, num_cells=[8, 8], activation_class=nn.ELU, norm_class=nn.Identity)),
     "a stock layer in place": lambda: acting(nn.Sequential(nn.ReLU(inplace=True), nn.LayerNorm(3), nn.Linear(3, 2))),
     "dropout": lambda: acting(MLP(3, 2, num_cells=[8], dropout=0.5)),
@@ -136,3 +135,22 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_any_way_of_writing_a_policy(shape):
     on_both_paths(lambda: (ready(Drift(sees="dict" if "group" in shape else "vector")), SHAPES[shape]()))
+
+
+@pytest.mark.parametrize("extra", [lambda x: x.bfloat16(), lambda x: NonTensorData("text", batch_size=[3])])
+def test_an_output_that_numpy_cannot_hold_passes_the_resets_of_a_batch(extra):
+    def policy(tensordict):
+        return tensordict.set("action", tensordict["observation"][:, :2].sin()).set(
+            "extra", extra(tensordict["action"])
+        )
+
+    on_both_paths(lambda: (ready(Drift, num_envs=3), policy))
+
+
+@pytest.mark.parametrize("envs", [None, 3])
+def test_a_wide_network_has_the_same_bits_on_numpys_memory(envs):
+    def make():
+        env = ready("Humanoid-v5", normalize=True, num_envs=envs)
+        return env, tutorial_actor(env, width=256)
+
+    on_both_paths(make)
