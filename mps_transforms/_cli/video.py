@@ -7,6 +7,7 @@ import importlib.util
 import itertools
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ def check_target(path: Path) -> Path:
 def recording(env: Any, path: Path) -> Iterator[Callable[..., None]]:
     """A function to call at each step. The file appears whole at the end, or not at all."""
     env.reset()
-    _picture(env)
+    follow_the_robot(env)
+    with warnings.catch_warnings(action="ignore"):  # With no display, GLFW warns twice before the error.
+        _picture(env)
     rate, steps = env.metadata.get("render_fps") or MAX_RATE, itertools.count()
     every, writer = math.ceil(rate / MAX_RATE), _gif if path.suffix.lower() == ".gif" else _mp4
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -52,12 +55,20 @@ def recording(env: Any, path: Path) -> Iterator[Callable[..., None]]:
         partial.replace(path)
 
 
+def follow_the_robot(env: Any) -> None:
+    """Use a MuJoCo model's tracking camera, if it has one. A runner soon leaves the view of Gymnasium's fixed one."""
+    if (renderer := getattr(env.unwrapped, "mujoco_renderer", None)) and renderer.camera_id == -1:
+        import mujoco
+
+        renderer.camera_id = mujoco.mj_name2id(renderer.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
+
+
 def _picture(env: Any) -> np.ndarray:
     try:
         return env.render()
     except Exception as error:
         is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
-        fix = " With no display, install libosmesa6 and set MUJOCO_GL=osmesa." if is_mujoco else ""
+        fix = " With no display, install Mesa's EGL (libegl1) and set MUJOCO_GL=egl." if is_mujoco else ""
         raise RuntimeError(f"The env can't draw: {str(error).rstrip('.')}.{fix}") from error
 
 

@@ -141,7 +141,7 @@ def _in_numpy(call: Call) -> tuple[Callable[..., Any], list[Any]] | None:
         name, args = "mul", (args[0], args[0])
     if name not in _IN_NUMPY or call.kwargs or result.numel() > _SMALL or result.ndim > 2:
         return None
-    if name == "where" and (len(args) != 3 or args[0].dtype != torch.bool):
+    if name == "where" and not (call.function is torch.where and len(args) == 3):  # The method has another order.
         return None
     alike = args[1:] if name == "where" else args
     if not all(each.dtype == result.dtype if fits_numpy(each) else type(each) in (bool, int, float) for each in alike):

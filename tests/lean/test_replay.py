@@ -7,6 +7,7 @@ from mps_transforms._lean.recording import Recorded
 CODE = {
     "arithmetic": lambda a, b: -(((a + b) * 0.1 - b) ** 2) / (0.3 - a) / 7,
     "choices": lambda a, b: torch.where(~(a > b) | (b > 0) & (a > 0), a.clone(), 0) + torch.zeros_like(b),
+    "a choice by the method": lambda a, b: (a > 0).where(b > 0, a > b),
     "a broadcast": lambda a, b: a[:, :1] * b[0] + 1e-30,
 }
 
