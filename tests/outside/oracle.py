@@ -17,7 +17,7 @@ SUITES = {"Transforms": "transforms", "Collectors": "test_collectors.py", "Repla
 CAUSES = {  # The first that matches the error and the test's line.
     "The test's own line puts float64 on `mps`": r"float64",
     "An operator that MPS lacks": r"not currently implemented",
-    "It asserts on a private part, or on the device of the policy's input": r"assert .*\._\w+|assert tensordict\.device",
+    "It asserts on a private part, or on where the policy's input is": r"assert .*\._\w+|assert tensordict\.device",
     "It edits its frames after storing them, and expects a list storage to show that": r"assert_close\(td2\[idx0\]",
     "It compares or combines data on `mps` with its own on the CPU": r"same device|mps.*cpu|cpu.*mps|numpy",
     "Another assertion": r"^(AssertionError|assert|Failed)",
