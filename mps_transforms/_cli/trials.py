@@ -14,7 +14,7 @@ from mps_transforms import ReadyEnv, mps_ready
 
 from .. import _upstream
 from .._ppo.agent import Agent, Frames
-from .._ppo.envs import check_fits, make_env
+from .._ppo.environment import check_fits, make_env
 from .._ppo.settings import Settings
 from .._transfer.trees import tensor_leaves
 from .targets import env_and_policy

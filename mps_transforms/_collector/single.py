@@ -19,7 +19,7 @@ from .._acting.actor import Actor, uses_device
 from .._acting.shipping import Relay
 from .._lean import loop
 from .._lean.plan import Plan, describe, plan
-from .._lean.policy import Step
+from .._lean.steps import Step
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .._transfer.devices import CPU
 from .._transfer.simulator_side import home_of

@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from .plan import Plan
-from .policy import Step
+from .steps import Step
 from .values import Values, as_leaf, as_value, stack
 
 TRAJECTORY = ("collector", "traj_ids")

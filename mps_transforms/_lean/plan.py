@@ -10,9 +10,9 @@ from torchrl.envs import EnvBase, SerialEnv
 
 from .._builder.simulator import unwrap
 from .._transfer.trees import path_of
-from .policy import Step, steps_of
 from .sources import Serial, Single
 from .stack import Source, Stack
+from .steps import Step, steps_of
 from .values import Unsupported, is_unchanged
 
 _WORTH_RECORDING = 6

@@ -15,7 +15,7 @@ from .._builder.ready_env import ReadyEnv
 from .._transfer.devices import CPU, DeviceLike, resolve_device
 from .actions import Actions, actions_of
 from .checkpoint import FILE, read
-from .envs import make_env
+from .environment import make_env
 from .settings import Settings
 
 MAX_STEPS = 10_000

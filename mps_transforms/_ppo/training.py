@@ -12,7 +12,7 @@ from mps_transforms import SafeDeviceCast, make_collector
 
 from .._builder.state import portable
 from .agent import Agent
-from .envs import make_env, update_statistics
+from .environment import make_env, update_statistics
 from .settings import Settings
 
 

@@ -6,7 +6,7 @@ from torchrl.objectives import ClipPPOLoss
 
 from mps_transforms import make_collector
 from mps_transforms._ppo.agent import Agent
-from mps_transforms._ppo.envs import make_env
+from mps_transforms._ppo.environment import make_env
 from mps_transforms._ppo.settings import Settings
 
 

@@ -1,7 +1,7 @@
 import torch
 from device import DEVICE
 
-from mps_transforms._ppo.envs import STATS_FRAMES, make_env, update_statistics
+from mps_transforms._ppo.environment import STATS_FRAMES, make_env, update_statistics
 
 
 def test_the_running_statistics_are_those_of_all_frames():
