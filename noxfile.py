@@ -10,6 +10,7 @@ NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
     "test_on_ray.py",
     "workers.md",
     "test_spawned_workers_share_cpu_buffers",
+    "test_a_step_waits_once",
 ]
 
 
