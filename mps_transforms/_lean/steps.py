@@ -31,19 +31,8 @@ Step = Callable[[Values], Values]
 
 _SAMPLERS = (ProbabilisticTensorDictModule, SafeProbabilisticModule)
 _LAYERS = (
-    *(
-        nn.Sequential,
-        MLP,
-        nn.Linear,
-        nn.LayerNorm,
-        nn.Identity,
-        nn.Tanh,
-        nn.ReLU,
-        nn.LeakyReLU,
-        nn.ELU,
-        nn.GELU,
-        nn.SiLU,
-    ),
+    *(nn.Sequential, MLP, nn.Linear, nn.LayerNorm, nn.Identity),
+    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
     *(NormalParamExtractor, AddStateIndependentNormalScale, biased_softplus),
 )
 _PLAIN = (Tensor, bool, int, float, str, Enum, type(None))
