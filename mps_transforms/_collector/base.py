@@ -58,6 +58,7 @@ class CurrentCollector(BaseCollector):
     def __iter__(self) -> Iterator[TensorDictBase | None]:
         while (batch := self._advance()) is not END:
             yield batch
+            del batch
 
     def next(self) -> TensorDictBase | None:
         """The next batch, on its device, or `None` after the last."""

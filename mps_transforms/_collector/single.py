@@ -169,6 +169,7 @@ class LocalCollector(CurrentCollector, Collector):
             if batch is END:
                 return
             yield batch
+            del batch  # It needn't take memory beside the next one.
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         self._act(functools.partial(super().reset, index, **kwargs))
