@@ -18,6 +18,7 @@ from .._acting.acting_env import ActingEnv
 from .._acting.actor import Actor, uses_device
 from .._acting.shipping import Relay
 from .._lean import loop
+from .._lean.columns import Columns
 from .._lean.plan import Plan, describe, plan
 from .._lean.steps import Step
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
@@ -122,11 +123,12 @@ class LocalCollector(CurrentCollector, Collector):
         def actor() -> Sequence[Step]:
             return [at_random] if self._should_use_random_frames() else plan.policy
 
+        columns = Columns(plan.env.shape, self._final_rollout if self._use_buffers else None)
         with set_exploration_type(self.exploration_type):
             start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
-            frames, following = loop.run(plan, start, self.frames_per_batch, actor, new_ids)
+            following = loop.run(plan, start, self.frames_per_batch, actor, new_ids, columns)
         self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
-        batch = loop.stacked(frames, plan.env.shape, self._final_rollout if self._use_buffers else None)
+        batch = columns.batch()
         _upstream.count_steps(self, batch.numel())
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 

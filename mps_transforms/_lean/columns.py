@@ -1,0 +1,50 @@
+"""The batch's memory, which the lean loop fills."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from .values import Values, as_leaf, as_value, leaves_of, stack
+
+HELD_BYTES = 2**21
+"""Frames wait for their place in the batch until they have this size. Stacking many at once is quicker."""
+
+
+class Columns:
+    """A batch with time last. It fills the keys that `into` has, or makes its own."""
+
+    def __init__(self, shape: torch.Size, into: TensorDictBase | None) -> None:
+        self._shape, self._into, self._written, self._most = shape, into, 0, sys.maxsize
+        self._frames: list[tuple[Values, Values]] = []
+        if into is not None and all(type(leaf) is Tensor for leaf in leaves_of(into).values()):
+            self._most = max(1, HELD_BYTES * into.shape[-1] // into.bytes())
+
+    def add(self, now: Values, outcome: Values) -> None:
+        """Take a frame. Its outcome is the policy's next input, which that may edit, so it is stored later."""
+        if len(self._frames) == self._most:
+            self._write()
+        self._frames.append((now, outcome))
+
+    def batch(self) -> TensorDictBase:
+        return self._write()
+
+    def _write(self) -> TensorDictBase:
+        (nows, outcomes), into, axis = zip(*self._frames, strict=True), self._into, len(self._shape)
+        if unforeseen := [key for key in nows[-1] if type(key) is tuple and key[0] == "next"]:
+            raise RuntimeError(
+                f"The policy has begun to write {unforeseen[0]!r}, which needs TorchRL's loop. Pass lean=False."
+            )
+        batch = TensorDict(batch_size=(*self._shape, len(nows))) if into is None else into
+        for prefix, rows in (((), nows), (("next",), outcomes)):
+            for key in rows[0].keys() & rows[-1].keys():
+                column = [row[key] for row in rows]
+                if into is not None and type(place := into.get((*prefix, key), None)) is Tensor:
+                    stack(column, axis, as_value(place.narrow(axis, self._written, len(column))))
+                elif into is None or place is not None:
+                    batch.set((*prefix, key), as_leaf(stack(column, axis)))
+        self._written, self._frames = self._written + len(nows), []
+        return batch
