@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 BIN := .venv/bin
 ON_MPS := $(if $(filter Darwin,$(shell uname)),,tests/softmps/run)
 
-.PHONY: demo test quick lint docs wheel sweep programs matrix soak bench
+.PHONY: demo test quick rehearsal lint docs wheel sweep programs matrix soak bench
 
 demo: .venv/.package  ## Train the PPO tutorial's agent. ARGS="--frames 5000" passes options on.
 	$(BIN)/mps-transforms ppo $(ARGS)
@@ -15,6 +15,9 @@ test: .venv/.test
 
 quick: .venv/.test  ## The tests that start no process, for use before each commit.
 	$(BIN)/pytest -n 2 --dist worksteal -m "not processes" $(ARGS)
+
+rehearsal: .venv/.test  ## The tests as a Mac runs them: workers spawn, and the device has no counters and rounds otherwise.
+	SOFTMPS_REHEARSAL=1 $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import sys
 import pytest
 import softmps
 import torch
-from device import NAME, SOFTWARE
+from device import COUNTERS, NAME, SOFTWARE, START_METHOD
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -19,6 +19,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ign
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*devices): the test is about these devices' own rules")
+    config.addinivalue_line("markers", "software_device: the test needs that device's counters or exact arithmetic")
+    config.addinivalue_line("markers", "forks: the test is about a fork, which isn't safe on macOS")
     config.addinivalue_line("markers", "hands_over_the_device: a second thread uses it while the first one waits")
     config.addinivalue_line("markers", "processes: the test starts a process, so `make quick` leaves it out")
 
@@ -29,12 +31,16 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A run on `cuda` or `cpu` leaves out the tests of rules that its device doesn't have. On `mps` all run."""
+    """Leave out the tests of what this device or system doesn't have. On the software device all run."""
     for item in items:
         if "start_method" in item.fixturenames or item.get_closest_marker("xdist_group"):
             item.add_marker("processes")
     if NAME != "mps":
         items[:] = [item for item in items if all(NAME in mark.args for mark in item.iter_markers("only_on"))]
+    if not COUNTERS:
+        items[:] = [item for item in items if not item.get_closest_marker("software_device")]
+    if START_METHOD != "fork":
+        items[:] = [item for item in items if not item.get_closest_marker("forks")]
 
 
 def pytest_collection_finish():
@@ -45,7 +51,7 @@ def pytest_collection_finish():
 def device_rules(request):
     """Fail any test that races an upload, frees its source early or uses the device from a second thread."""
     torch.manual_seed(0)
-    if not SOFTWARE:
+    if not COUNTERS:
         yield
         return
     with softmps.traffic() as spent:
@@ -74,8 +80,8 @@ def no_unmarked_process(request, monkeypatch):
 
 @pytest.fixture
 def start_method(request):
-    """Fork, as the PPO tutorial does, unless the test names another way. No worker may outlive the test."""
-    multiprocessing.set_start_method(getattr(request, "param", "fork"), force=True)
+    """The quickest safe way to start a worker, unless the test names another. No worker may outlive the test."""
+    multiprocessing.set_start_method(getattr(request, "param", START_METHOD), force=True)
     yield
     multiprocessing.set_start_method("spawn", force=True)
     assert not multiprocessing.active_children()

@@ -13,6 +13,9 @@ import torch
 
 NAME = os.environ.get("MPS_TRANSFORMS_TEST_DEVICE", "mps")
 SOFTWARE = NAME == "mps" and sys.platform != "darwin"
+COUNTERS = SOFTWARE and not softmps.REHEARSAL
+# A fork starts in a moment, but on macOS it isn't safe once Metal has started (pytorch#178037).
+START_METHOD = "spawn" if sys.platform == "darwin" or softmps.REHEARSAL else "fork"
 
 if SOFTWARE:
     tests = Path(__file__).parent
@@ -28,7 +31,7 @@ CPU = torch.device("cpu")
 @contextlib.contextmanager
 def traffic():
     """Yield a dict that holds, after the block, its `waits`, `uploads`, `downloads`, `bytes_up` and `bytes_down`."""
-    if SOFTWARE:
+    if COUNTERS:
         with softmps.traffic() as spent:
             yield spent
         return
