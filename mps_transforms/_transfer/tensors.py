@@ -117,7 +117,8 @@ def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
     if device.type == "mps":
         keep_until_wait(packs)  # First, so that an interruption leaves none in flight without an owner.
     arrived = [pack.to(device, non_blocking=pack.is_cpu) for pack in packs]
-    if device.type == "mps" and _in_flight.full():  # Always so for one too large to copy, which its owner may change.
+    # One too large to copy is its owner's, who may change it. CUDA reads a pinned source as late as MPS reads any.
+    if any(pack.nbytes > _PACKED_BYTES for pack in packs) or (device.type == "mps" and _in_flight.full()):
         _wait([device])
     return arrived
 

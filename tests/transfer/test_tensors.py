@@ -24,14 +24,26 @@ def test_a_round_trip_is_one_transfer_per_dtype_and_one_wait():
 
 
 @accelerator
-@pytest.mark.parametrize("size", [4, 2**21])
-def test_a_source_may_be_changed_or_freed_at_once(size):
-    source = torch.ones(size)
-    (there,) = move([source], DEVICE)
+@pytest.mark.parametrize(("size", "waits"), [(4, 0), (2**21, 1)])
+def test_a_source_may_be_changed_or_freed_at_once(size, waits):
+    source = torch.ones(size, pin_memory=DEVICE.type == "cuda")
+    move([torch.ones(1, device=DEVICE)], CPU)  # Nothing else is in flight.
+    with traffic() as spent:
+        (there,) = move([source], DEVICE)
+    assert spent["waits"] == waits
     source.zero_()
     del source
     gc.collect()
     assert there.sum().item() == size
+
+
+@pytest.mark.parametrize(("size", "waits"), [(4, 0), (2**21, 1)])
+def test_a_large_source_is_waited_for_on_any_device(size, waits, monkeypatch):
+    # PyTorch's meta device takes the branch that cuda takes, and every machine has it.
+    waited = []
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
+    move([torch.ones(size)], torch.device("meta"))
+    assert len(waited) == waits
 
 
 def test_strided_and_zero_dim_views_arrive_whole():
