@@ -4,6 +4,7 @@ import nox
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
+nox.options.download_python = "never"
 PROJECT = nox.project.load_toml("pyproject.toml")
 NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
     "test_priorities",

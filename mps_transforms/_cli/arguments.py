@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 MAX_LAYERS, MAX_WIDTH = 16, 4096
@@ -37,6 +38,13 @@ def rate(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} isn't a number above 0 and at most 1, such as 0.0003 or 3e-4")
+
+
+def writable(path: Path, option: str) -> Path:
+    """`path` with its `~` expanded, if it can name a file."""
+    if (path := path.expanduser()).is_dir() or not path.parent.is_dir():
+        raise ValueError(f"Can't write {path}. Give {option} a file in a folder that exists.")
+    return path
 
 
 class Widths(argparse.Action):

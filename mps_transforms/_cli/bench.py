@@ -20,7 +20,7 @@ from mps_transforms import make_collector
 
 from .._ppo.settings import Settings
 from .._transfer.devices import CPU, resolve_device
-from .arguments import Widths, count
+from .arguments import Widths, count, writable
 from .machine import is_software_device, machine
 from .targets import function_named, imported
 from .trials import Trial, trial_of
@@ -49,8 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
-    if args.json is not None and ((path := args.json.expanduser()).is_dir() or not path.parent.is_dir()):
-        raise ValueError(f"Can't write {path}. Give --json a file in a folder that exists.")
+    target = args.json and writable(args.json, "--json")
     named = args.make and function_named(args.make)
     if args.make is not None and not named:
         raise ValueError(f"--make takes module:function or file.py:function, not {args.make!r}. An id goes in --env.")
@@ -59,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
     with imported(*named) if named else contextlib.nullcontext() as function, contextlib.ExitStack() as cleanup:
         report = _measure(args, function, device, cleanup)
     _print(report)
-    if args.json is not None:
-        args.json.expanduser().write_text(json.dumps(report, indent=2) + "\n")
+    if target:
+        target.write_text(json.dumps(report, indent=2) + "\n")
     return 0
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    video = args.video and check_target(args.video.expanduser())
+    video = args.video and check_target(args.video)
     saved = read_run(args.path)
     env, policy = restore(saved, render_mode="rgb_array" if video else None)
     episodes = args.episodes or (1 if video else EPISODES)

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from .arguments import writable
+
 MAX_RATE = 30
 """Frames a second. A faster simulator has some of its steps left out, so that the video runs in real time."""
 
@@ -27,11 +29,9 @@ def check_target(path: Path) -> Path:
     """`path`, if a video can be written there."""
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise ValueError(f"--video writes a GIF or an MP4, and {path} ends in neither .gif nor .mp4.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"Can't write {path}. Give --video a file in a folder that exists.")
     if path.suffix.lower() == ".mp4" and importlib.util.find_spec("imageio_ffmpeg") is None:
         raise ImportError("An MP4 needs an encoder. Run: pip install imageio-ffmpeg. Or ask for a .gif.")
-    return path
+    return writable(path, "--video")
 
 
 @contextlib.contextmanager

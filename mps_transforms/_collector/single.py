@@ -128,7 +128,7 @@ class LocalCollector(CurrentCollector, Collector):
             start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
             following = loop.run(plan, start, self.frames_per_batch, actor, new_ids, columns)
         self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
-        batch = columns.batch()
+        batch = columns.write()
         _upstream.count_steps(self, batch.numel())
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 

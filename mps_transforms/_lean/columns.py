@@ -26,13 +26,11 @@ class Columns:
     def add(self, now: Values, outcome: Values) -> None:
         """Take a frame. Its outcome is the policy's next input, which that may edit, so it is stored later."""
         if len(self._frames) == self._most:
-            self._write()
+            self.write()
         self._frames.append((now, outcome))
 
-    def batch(self) -> TensorDictBase:
-        return self._write()
-
-    def _write(self) -> TensorDictBase:
+    def write(self) -> TensorDictBase:
+        """Store the frames that wait, and return the batch."""
         (nows, outcomes), into, axis = zip(*self._frames, strict=True), self._into, len(self._shape)
         if unforeseen := [key for key in nows[-1] if type(key) is tuple and key[0] == "next"]:
             raise RuntimeError(
