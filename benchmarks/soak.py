@@ -2,6 +2,8 @@
 
 import gc
 import multiprocessing
+import re
+import sys
 import warnings
 
 import gymnasium
@@ -11,11 +13,13 @@ from workloads import WORKLOADS
 
 from mps_transforms import make_collector, mps_ready
 
+LASTING = re.compile("resource_tracker|torch_shm_manager")  # Python and PyTorch keep these until the program ends.
+
 
 def usage(label):
     gc.collect()
     process = psutil.Process()
-    children = [child for child in process.children(recursive=True) if "resource_tracker" not in str(child.cmdline())]
+    children = [child for child in process.children(recursive=True) if not LASTING.search(str(child.cmdline()))]
     counts = {"threads": process.num_threads(), "open files": process.num_fds(), "processes": len(children)}
     print(f"{label}: {(mib := process.memory_info().rss / 2**20):.0f} MiB, {counts}", flush=True)
     return mib, counts
@@ -28,6 +32,7 @@ def assert_flat(before, after):
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.multiprocessing.set_sharing_strategy("file_system")  # The only one on macOS.
     tutorial = WORKLOADS["tutorial"]
     env = mps_ready(gymnasium.vector.SyncVectorEnv([tutorial.gym] * 20), device="mps", normalize=True)
     actor = tutorial.actor(env, "mps")
@@ -42,7 +47,7 @@ def main():
 
     readings = []
     for index in range(80):  # The first 30 let the allocator settle.
-        multiprocessing.set_start_method("spawn" if index % 25 == 0 else "fork", force=True)
+        multiprocessing.set_start_method("spawn" if index % 25 == 0 or sys.platform == "darwin" else "fork", force=True)
         workers = {} if index % 3 == 2 else {"num_collectors": 2, "sync": index % 3 == 0}
         collector = make_collector(env, actor, frames_per_batch=80, **workers)
         collector.next()
