@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.data import Bounded, NonTensor, TensorSpec
 from torchrl.envs import Compose, EnvBase, Transform
 
+from .._transfer.devices import why_no_mps
 from .._transfer.tensors import NARROW
 from .._transfer.trees import dtype_of, key_of, spec_leaves, tensor_leaves
 from .report import SEE_TRACEBACK, Finding, listed
@@ -25,7 +26,7 @@ def failure(stage: str, error: Exception, ready: str) -> Finding:
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     culprits = [type(each).__name__ for each in owners if isinstance(each, Transform) and not isinstance(each, Compose)]
     where, cause = culprits[-1] if culprits else "env", f"The env fails to {stage}"
-    if "MPS" in str(error) and not torch.backends.mps.is_available():
+    if "MPS" in str(error) and why_no_mps() is not None:
         repair = "# Remove device='mps' and the casts to it, so that the best device here is picked:\n" + ready
         return Finding("env-error", where, f"{cause}: it names mps, which is unavailable here.", repair, error)
     if any(word in str(error) for word in ("MPS", "mps:", "two devices")):

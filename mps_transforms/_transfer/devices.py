@@ -51,14 +51,17 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
 def why_no_mps() -> str | None:
     """Why this process can't use `mps`, or `None` if it can."""
     if torch.backends.mps.is_available():
-        return None
+        return _why_too_old() if sys.platform == "darwin" else None
     if sys.platform != "darwin":
         return f"MPS needs macOS, and this machine runs {platform.system()}"
     if platform.machine() != "arm64":
         return "this Python is an Intel (x86_64) build; on Apple Silicon, install an arm64 build"
     if not torch.backends.mps.is_built():
         return "this PyTorch was built without MPS; install the macOS wheel with `pip install torch`"
-    return f"PyTorch finds no Metal GPU on macOS {platform.mac_ver()[0]}; it needs macOS 14 or later, outside a VM"
+    return (
+        f"PyTorch finds no Metal GPU on macOS {platform.mac_ver()[0]}; it needs macOS 14 or later, "
+        "and in a virtual machine macOS 15 and a torch other than 2.15"
+    )
 
 
 def is_on_device(tensor: torch.Tensor) -> bool:
@@ -115,6 +118,15 @@ def refuse_default_device() -> None:
             f"torch.set_default_device('{default.type}') would put the simulator's own tensors on the device. "
             f"Remove that call and move the networks instead: policy.to('{default.type}')."
         )
+
+
+def _why_too_old() -> str | None:
+    """torch 2.16 installs on macOS 14 and reports a device there, but its kernels are built for macOS 15."""
+    system = platform.mac_ver()[0]
+    if system.partition(".")[0] != "14" or torch.__version__ < "2.16.0.dev0":
+        return None
+    fix = "update macOS, or run `pip install 'torch<2.15'`"  # 2.15 names macOS 15 too, though it is built for 14.
+    return f"torch {torch.__version__} needs macOS 15, and this is {system}; {fix}"
 
 
 def _why_absent(device: torch.device) -> str | None:

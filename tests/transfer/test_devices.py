@@ -1,5 +1,7 @@
 import logging
+import platform
 import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,6 +44,25 @@ def test_the_default_is_mps_and_anything_else_is_logged(caplog, monkeypatch):
         monkeypatch.setattr(devices, "why_no_mps", lambda: "this Python is an Intel build")
         assert resolve_device(None) == CPU
     assert caplog.messages == ["Using cpu, not mps: this Python is an Intel build."]
+
+
+@pytest.mark.only_on("mps")
+@pytest.mark.parametrize(
+    ("system", "version", "works"),
+    [
+        *[("14.7.1", "2.14.1", True), ("14.0", "2.15.0", True), ("15.0", "2.16.0", True), ("26.1", "2.16.0", True)],
+        *[("14.7.1", "2.16.0", False), ("14.0", "2.16.0.dev20260901", False)],
+    ],
+)
+def test_the_system_is_checked_against_the_installed_torch(system, version, works, monkeypatch):
+    with monkeypatch.context() as mac:
+        mac.setattr(sys, "platform", "darwin")
+        mac.setattr(platform, "mac_ver", lambda: (system, ("", "", ""), "arm64"))
+        mac.setattr(torch, "__version__", type(torch.__version__)(version))
+        assert resolve_device(None) == (DEVICE if works else CPU)
+        if not works:
+            with pytest.raises(RuntimeError, match=rf"needs macOS 15, and this is {system}; .*pip install 'torch<"):
+                resolve_device("mps")
 
 
 @pytest.mark.hands_over_the_device
