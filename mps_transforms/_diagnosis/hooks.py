@@ -17,6 +17,10 @@ _Key = torch._C.DispatchKey
 _Function = Callable[..., Any]
 # Their kernels read a value from the device, by calling operators that a mode sees only if it stays on.
 _OPENED = {"allclose", "_linalg_check_errors", "linspace", "logspace"}
+# torch.mps.Stream is new in 2.15.
+_WAITED_FOR = [
+    getattr(module, name) for module in (torch.mps, torch.cuda) for name in ("Event", "Stream") if hasattr(module, name)
+]
 
 _observers: list["Observer"] = []
 _patches = contextlib.ExitStack()
@@ -98,7 +102,7 @@ def _patch_all() -> None:
     for name in ("_mps_deviceSynchronize", "_cuda_synchronize", "_accelerator_synchronizeDevice"):
         if hasattr(torch._C, name):
             _patch(torch._C, name, _synchronize)
-    for owner in (torch.mps.Event, torch.cuda.Event, torch.cuda.Stream):
+    for owner in _WAITED_FOR:
         _patch(owner, "synchronize", _synchronize)
     # Printing a tensor turns dispatch modes off, then calls this.
     _patch(torch._tensor_str, "_str_intern", _format)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .devices import CPU, alone_on_mps
 
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-MAX_ELEMENTS = 2**31 - 1  # Indexing a larger MPS buffer returns wrong rows (pytorch#188756).
+MAX_ELEMENTS = 2**31 - 1  # Past this, `cat` gives wrong values up to torch 2.14 (pytorch#189960).
 
 _PACKED_BYTES = 4 * 2**20  # Above this, packing a tensor costs more memory than its own transfer costs time.
 _IN_FLIGHT_BYTES = 4 * 2**20
@@ -20,7 +20,7 @@ _IN_FLIGHT_COUNT = 1024
 
 
 class _InFlight:
-    """Sources of non-blocking uploads, which must outlive their owners until the next wait (pytorch#189690)."""
+    """Sources of non-blocking uploads, kept until the next wait: MPS reads them in place (pytorch#189690)."""
 
     def __init__(self) -> None:
         self.sources: list[Tensor] = []
@@ -108,9 +108,8 @@ def _pack(tensors: list[Tensor]) -> Tensor:
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
     (tensor,) = tensors
     if tensor.is_cpu and tensor.nbytes <= _PACKED_BYTES:
-        # A copy that nobody else can change in flight, and no 0-dim view of a larger tensor (pytorch#187117).
-        return tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.contiguous()  # A strided download corrupts on torch 2.13 (pytorch#189961).
+        return tensor.clone(memory_format=torch.contiguous_format)  # Nobody else can change it in flight.
+    return tensor.contiguous()  # Torch 2.13 corrupts a download if both sides have gaps (pytorch#189961).
 
 
 def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import softmps
 import torch
-from device import CPU, DEVICE, SOFTWARE
+from device import COUNTERS, CPU, DEVICE
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -21,6 +21,8 @@ from torchrl.objectives import ClipPPOLoss
 from mps_transforms._diagnosis.watch import watch_transfers
 
 COUNTS = ("waits", "uploads", "downloads", "bytes_up", "bytes_down")
+EVENTS_AND_STREAMS = [torch.mps.Event, torch.cuda.Event, torch.cuda.Stream]
+EVENTS_AND_STREAMS += [torch.mps.Stream] if torch.__version__ >= "2.15" else []
 on_accelerators = pytest.mark.only_on("mps", "cuda")
 
 
@@ -31,10 +33,10 @@ def counts(seen):
 @contextlib.contextmanager
 def watched():
     """`watch_transfers`, checked against its own lines and against the software device's counters."""
-    with softmps.traffic() if SOFTWARE else contextlib.nullcontext() as spent, watch_transfers() as seen:
+    with softmps.traffic() if COUNTERS else contextlib.nullcontext() as spent, watch_transfers() as seen:
         yield seen
     assert counts(seen) == tuple(sum(getattr(line, name) for line in seen.lines) for name in COUNTS)
-    if SOFTWARE:
+    if COUNTERS:
         assert counts(seen) == tuple(spent[name] for name in COUNTS), seen
 
 
@@ -328,7 +330,7 @@ def test_higher_order_operators_run():
 
 
 def pytorch_state():
-    owners = (torch._C, torch._tensor_str, torch.Tensor, torch.mps.Event, torch.cuda.Event, torch.cuda.Stream)
+    owners = (torch._C, torch._tensor_str, torch.Tensor, *EVENTS_AND_STREAMS)
     names = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
     return names, torch._C._len_torch_dispatch_stack(), torch._C._only_lift_cpu_tensors()
 
@@ -383,9 +385,9 @@ def test_pytorch_still_calls_the_patched_names(public, private):
     assert private in inspect.getsource(public)
 
 
-@pytest.mark.parametrize("owner", [torch.mps.Event, torch.cuda.Event, torch.cuda.Stream])
+@pytest.mark.parametrize("owner", EVENTS_AND_STREAMS)
 def test_waiting_for_an_event_or_a_stream_is_counted(owner, monkeypatch):
-    # No machine can make all three, so the wait itself is left out.
+    # No machine can make them all, so the wait itself is left out.
     assert inspect.isfunction(vars(owner)["synchronize"])
     monkeypatch.setattr(owner, "synchronize", lambda self: None)
     with watch_transfers() as seen:
