@@ -11,42 +11,49 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
+from .kernels import REFUSALS, REPAIR_WITHOUT_KERNEL
 from .policy_checks import check_policy
 from .report import Finding
 
 _HEADING = "mps-transforms found the likely cause:"
-_KNOWN = {
-    "float64": (
+_KNOWN = [  # The kind, a pattern of the error's text, the cause and the repair.
+    *(("refused", each.error, each.cause, each.repair) for each in REFUSALS.values()),
+    (
+        "float64",
         r"MPS.*float64",
         "This line puts float64 on mps, which has none. NumPy arrays are float64 by default.",
         "x = x.float()  # On the CPU, before the move. For a tensordict: SafeDeviceCast('mps')(data).",
     ),
-    "no-kernel": (
+    (
+        "no-kernel",
         r"not currently implemented for the MPS",
         "This line runs an operator for which PyTorch has no MPS kernel.",
-        "y = operator(x.cpu()).to(x.device)  # Or start Python with PYTORCH_ENABLE_MPS_FALLBACK=1.",
+        REPAIR_WITHOUT_KERNEL,
     ),
-    "device": (
+    (
+        "device",
         r"(?i)mps.*\bcpu\b|\bcpu\b.*mps|mps:0 device type tensor to numpy|allocated on MPS",
         "This line mixes tensors on mps with tensors or arrays on the CPU.",
         "x = x.to(y.device)  # Or x.cpu(), for NumPy. The state of an env's transforms is on the CPU.",
     ),
-    "cuda": (
+    (
+        "cuda",
         r"not compiled with CUDA|Cannot initialize CUDA|no NVIDIA driver|No CUDA GPUs",
         "This line calls CUDA, which a Mac doesn't have.",
         "device = torch.device('mps')  # And torch.accelerator in place of torch.cuda.",
     ),
-}
+]
 
 
 def add_note(error: BaseException) -> str | None:
     """Add to `error` what is known of its cause, once, and return that."""
     if any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ())):
         return None
-    kind = next((kind for kind, (pattern, *_) in _KNOWN.items() if re.search(pattern, str(error))), None)
-    if kind is None or not isinstance(error, Exception):
+    known = next((each for each in _KNOWN if re.search(each[1], str(error))), None)
+    if known is None or not isinstance(error, Exception):
         return None
-    findings = list(_in_the_policy(error)) or [Finding(kind, _users_line(error), *_KNOWN[kind][1:])]
+    kind, _, cause, repair = known
+    findings = list(_in_the_policy(error)) or [Finding(kind, _users_line(error), cause, repair)]
     error.add_note(note := "\n".join([_HEADING, *map(str, findings)]))
     return note
 

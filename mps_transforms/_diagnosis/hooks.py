@@ -1,4 +1,4 @@
-"""The private PyTorch names that `watch_transfers` stands on. tests/diagnosis/test_watch.py pins each of them."""
+"""The private PyTorch names that observing operators stands on. The tests of watch.py and kernels.py pin them."""
 
 import contextlib
 import functools
@@ -36,6 +36,9 @@ class Observer(TorchDispatchMode):
         super().__init__()
         self.thread = threading.get_ident()
 
+    def before_operator(self, name: str, args: tuple[Any, ...]) -> None:
+        """Unlike `on_operator`, this also hears of one that fails, or that only calls others."""
+
     def on_operator(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
 
@@ -50,6 +53,7 @@ class Observer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, composite = _describe(func)
+        self.before_operator(name, args)
         if composite is not None:
             with self:
                 return func._op_dk(composite, *args, **kwargs)  # The public `decompose` may pick a Python rewrite.
@@ -77,6 +81,16 @@ def observing(observer: Observer) -> Iterator[None]:
             _observers.remove(observer)
             if not _observers:
                 _patches.close()
+
+
+@contextlib.contextmanager
+def without_autograd() -> Iterator[None]:
+    """`no_grad`, in which an operator that only calls others reaches an observer whole, with all its arguments.
+
+    `inference_mode` does that too, but whatever a module caches inside it can't be trained with afterwards.
+    """
+    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+        yield
 
 
 def frame_of(thread: int) -> FrameType | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import functools
+import inspect
 import os
 import re
 from collections.abc import Iterator
@@ -23,13 +23,12 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW
 from .._transfer.trees import is_under, key_of, spec_keys, spec_leaves, tensor_leaves
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
-from .hooks import Observer
+from .hooks import Observer, without_autograd
+from .kernels import REFUSALS, Refusal, operators_without_mps_kernel, repair_without_kernel
 from .preserve import tensors_and_specs, walk
 from .report import SEE_TRACEBACK, Finding, listed
 
 _NAMED = 4
-# MPS sends the first two to the CPU by itself. PyTorch picks the others only for CPU tensors.
-_NO_KERNEL_NEEDED = re.compile("embedding_renorm|_linalg_svd|mkldnn|_for_cpu|_native_multi|_transformer_|_fused_sdp")
 
 
 class _Trial(Observer):
@@ -64,6 +63,29 @@ class _Trial(Observer):
             self.error = error
 
 
+class _Acting(Observer):
+    """One pass with no gradient, as in a rollout, and the calls in it that MPS refuses."""
+
+    def __init__(self, modules: dict[str, nn.Module], home: torch.device) -> None:
+        super().__init__()
+        self.names, self.home = {id(module): name for name, module in modules.items()}, home
+        self.refused: dict[tuple[str, Refusal], None] = {}
+
+    def before_operator(self, name: str, args: tuple[Any, ...]) -> None:
+        refusal = REFUSALS.get(name)
+        # A policy on mps may run a step on the CPU for this very reason.
+        if refusal and args[0].device.type == self.home.type and refusal.applies(*args):
+            callers = (id(each.frame.f_locals.get("self")) for each in inspect.stack(0))
+            self.refused[next((self.names[each] for each in callers if each in self.names), "policy"), refusal] = None
+
+    def on_operator(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        pass
+
+    def run(self, policy: Any, env: EnvBase, data: TensorDictBase) -> None:
+        with contextlib.suppress(Exception), without_autograd(), self:  # Any other error is the trial's to report.
+            _upstream.as_policy(policy, env)(data)
+
+
 def check_policy(
     policy: Any,
     env: EnvBase | None,
@@ -86,15 +108,20 @@ def check_policy(
     leaves = {} if data is None else tensor_leaves(data)
     device = device or next((leaf.device for leaf in leaves.values() if home == CPU and not leaf.is_cpu), home)
 
-    trial = _Trial()
+    trial, acting = _Trial(), _Acting(modules, home if weights else device)
     trial.error = raised
     findings: list[Finding] = []
     if env is not None and data is not None:
         findings += _check_inputs(policy, env, data, device if weights else None)
         if not any(finding.kind == "missing-input" for finding in findings):
-            trial.run(policy, env, SafeDeviceCast(home if weights else device)(data), weights)
-    refused = re.findall(r"aten::(\w+)", str(trial.error))[:1] if isinstance(trial.error, NotImplementedError) else []
-    error = None if refused else trial.error
+            trial.run(policy, env, SafeDeviceCast(acting.home)(data.clone()), weights)
+            if for_mps:
+                acting.run(policy, env, SafeDeviceCast(acting.home)(data))
+    lacking = re.findall(r"aten::(\w+)", str(trial.error))[:1] if isinstance(trial.error, NotImplementedError) else []
+    for where, refusal in acting.refused:
+        raised_here = trial.error if refusal.error in str(trial.error) else None
+        findings.append(Finding("refused", where, refusal.cause, refusal.repair, raised_here))
+    error = None if lacking or any(finding.error for finding in findings) else trial.error
 
     # A scalar works beside tensors of any dtype and device, but `to` moves one that is a parameter or a buffer.
     wide = {name: item for name, item in held.items() if _is_wide(item) and (id(item) in owners or _has_size(item))}
@@ -120,24 +147,10 @@ def check_policy(
 
     if for_mps and home.type != "mps" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
         with contextlib.suppress(OSError, ImportError):  # A PyTorch that is packaged without its table.
-            refused += [name for name in trial.operators if name in operators_without_mps_kernel()]
-    for name in refused:
+            lacking += [name for name in trial.operators if name in operators_without_mps_kernel()]
+    for name in lacking:
         cause = f"The policy runs this operator, and PyTorch {torch.__version__} has no MPS kernel for it."
-        repair = "y = operator(x.cpu()).to(x.device)  # Or start Python with PYTORCH_ENABLE_MPS_FALLBACK=1."
-        yield Finding("no-kernel", f"aten::{name}", cause, repair, None if error else trial.error)
-
-
-@functools.cache
-def operators_without_mps_kernel() -> frozenset[str]:
-    """Their names, without overloads."""
-    backends: dict[str, set[str]] = {}
-    for line in _upstream.dispatch_table().splitlines():
-        if declared := re.match(r"- func: (\w+)", line):
-            current = backends.setdefault(declared[1], set())
-        elif dispatch := re.match(r" {4}(\w[\w, ]*):", line):
-            current.update(dispatch[1].replace(",", " ").split())
-    lacking = (name for name, keys in backends.items() if "CPU" in keys and "MPS" not in keys)
-    return frozenset(name for name in lacking if not _NO_KERNEL_NEEDED.search(name))
+        yield Finding("no-kernel", f"aten::{name}", cause, repair_without_kernel(name), None if error else trial.error)
 
 
 def _check_inputs(policy: Any, env: EnvBase, data: TensorDictBase, device: torch.device | None) -> Iterator[Finding]:
