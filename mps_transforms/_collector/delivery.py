@@ -48,7 +48,7 @@ def check_batch_size(env: EnvBase, policy: Any, frames: int) -> None:
         each = 0 if isinstance(leaf, NonTensor) or -1 in leaf.shape else math.prod(leaf.shape) // max(count, 1)
         if (total := each * members * math.ceil(frames / members)) > MAX_ELEMENTS:
             raise ValueError(
-                f"A batch's {key_of(path)!r} would have {total:,} elements, and MPS returns wrong values past "
+                f"A batch's {key_of(path)!r} would have {total:,} elements, and MPS can return wrong values past "
                 f"{MAX_ELEMENTS:,}. Use frames_per_batch={MAX_ELEMENTS // (each * members) * members} or less, or keep "
                 "the frames on the CPU with storing_device='cpu' or replay_buffer=, and act_on='cpu'."
             )

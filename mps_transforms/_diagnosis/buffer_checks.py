@@ -34,7 +34,7 @@ def check_buffer(buffer: ReplayBuffer, data: TensorDictBase | None, device: str)
     if isinstance(storage, TensorStorage) and stored_on == "mps":
         rows = storage.max_size // (1 if data is None else data.numel())
         if large := [key_of(path) for path, leaf in frame.items() if rows * leaf.numel() > MAX_ELEMENTS]:
-            cause = f"{storage.max_size:,} frames make over {MAX_ELEMENTS:,} elements, where MPS returns wrong rows."
+            cause = f"{storage.max_size:,} frames make over {MAX_ELEMENTS:,} elements, where MPS can give wrong rows."
             yield Finding("buffer", listed(large), cause, repair)
     if not len(buffer):
         if stored_on == "cpu" and not (casts or is_ready) and any(leaf.is_mps for leaf in frame.values()):

@@ -56,7 +56,7 @@ def check_size(name: object, tensor: Tensor | torch.Size, device: torch.device) 
     """Refuse data that is too large for one buffer on `device`."""
     if device.type == "mps" and tensor.numel() > MAX_ELEMENTS:
         raise ValueError(
-            f"{name!r} has {tensor.numel():,} elements, and MPS returns wrong values past {MAX_ELEMENTS:,}. "
+            f"{name!r} has {tensor.numel():,} elements, and MPS can return wrong values past {MAX_ELEMENTS:,}. "
             "Keep it on the CPU and move smaller batches."
         )
 
@@ -109,7 +109,7 @@ def _pack(tensors: list[Tensor]) -> Tensor:
     (tensor,) = tensors
     if tensor.is_cpu and tensor.nbytes <= _PACKED_BYTES:
         return tensor.clone(memory_format=torch.contiguous_format)  # Nobody else can change it in flight.
-    return tensor.contiguous()  # Torch 2.13 corrupts a download if both sides have gaps (pytorch#189961).
+    return tensor.contiguous()  # A download with gaps can be corrupt (for one, pytorch#189961).
 
 
 def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
