@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 import torch
-from device import CPU, DEVICE
+from device import COUNTERS, CPU, DEVICE
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
@@ -16,6 +16,8 @@ from mps_transforms import SafeDeviceCast, make_collector, mps_ready
 from mps_transforms._transfer.trees import tensor_leaves
 
 TUTORIAL = "InvertedDoublePendulum-v4"
+# How far arithmetic on the device may be from the CPU's. The software device has the CPU's kernels. Copies are exact.
+ROUNDING = 0.0 if COUNTERS else 1e-4
 
 
 def tutorial_env():

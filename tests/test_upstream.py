@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from device import CPU, DEVICE
+from device import CPU, DEVICE, START_METHOD
 from kit import Wide
 from tensordict import TensorDict
 from torchrl import envs
@@ -167,7 +167,7 @@ def test_adapters_of_other_libraries_are_told_apart():
 
 
 def test_a_batched_env_gives_back_its_options():
-    options = {"shared_memory": False, "memmap": True, "mp_start_method": "fork", "daemon": True}
+    options = {"shared_memory": False, "memmap": True, "mp_start_method": START_METHOD, "daemon": True}
     assert _upstream.batch_options(envs.ParallelEnv(1, Wide, **options)).items() >= options.items()
 
 

@@ -1,7 +1,7 @@
 import gc
 
 import pytest
-from device import DEVICE
+from device import DEVICE, START_METHOD
 from kit import (
     Wide,
     assert_on,
@@ -35,7 +35,7 @@ def test_the_users_env_shares_running_statistics_and_later_transforms(wrap):
 
 @pytest.mark.processes
 def test_a_second_collector_on_the_same_env_works_and_the_last_shutdown_closes_it():
-    env = ready(ParallelEnv(2, Wide, mp_start_method="fork"))
+    env = ready(ParallelEnv(2, Wide, mp_start_method=START_METHOD))
     collector = make_collector(env, frames_per_batch=4, total_frames=4)
     list(collector)
     collector = make_collector(env, frames_per_batch=4)

@@ -4,9 +4,8 @@ import pickle
 import threading
 
 import pytest
-import softmps
 import torch
-from device import CPU, DEVICE
+from device import CPU, DEVICE, traffic
 from kit import assert_on, assert_same, collecting, linear_policy, ready
 from tensordict import TensorDict, tensorclass
 from tensordict.nn import TensorDictModule
@@ -133,11 +132,11 @@ def test_indices_and_priorities_come_back_from_the_device():
 def test_a_sample_costs_one_upload_for_each_dtype_and_no_wait(sampler, transform):
     buffer = ready_buffer(buffer_with(sampler=SAMPLERS[sampler](), transform=transform and transform(), prefetch=2))
     given = frames(device=DEVICE)
-    with softmps.traffic() as writing:
+    with traffic() as writing:
         buffer.extend(given)
-    with softmps.traffic() as sampling:
+    with traffic() as sampling:
         sample = buffer.sample()
-    with softmps.traffic() as updating:
+    with traffic() as updating:
         buffer.update_tensordict_priority(sample.set("td_error", sample["observation"][:, 1]))
     assert (sampling["uploads"], sampling["waits"]) == (3, 0)
     assert writing["waits"] == 1 + isinstance(buffer.transform[0] if transform else None, envs.DeviceCastTransform)

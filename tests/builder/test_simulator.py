@@ -5,7 +5,7 @@ import gymnasium
 import pytest
 import softmps
 import torch
-from device import CPU, DEVICE, SOFTWARE
+from device import COUNTERS, CPU, DEVICE, START_METHOD
 from kit import TUTORIAL, Wide, assert_on, assert_same, ready, scripted_rollout, tutorial_env
 from torchrl.envs import (
     AsyncEnvPool,
@@ -21,16 +21,16 @@ from torchrl.envs import (
 from mps_transforms import mps_ready
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lambda|float64|use_buffers)")
-AT_IMPORT = sum(softmps.counters().values()) if SOFTWARE else 0
+AT_IMPORT = sum(softmps.counters().values()) if COUNTERS else 0
 
 
-def forking(value):
+def in_workers(value):
     return pytest.param(value, marks=pytest.mark.processes)
 
 
 class Counting(GymEnv):
     def device_use(self):
-        return sum(softmps.counters().values()) - AT_IMPORT if SOFTWARE else 0
+        return sum(softmps.counters().values()) - AT_IMPORT if COUNTERS else 0
 
 
 def assert_matches_stock(env, name):
@@ -45,7 +45,7 @@ def assert_matches_stock(env, name):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("kind", [SerialEnv, forking(functools.partial(ParallelEnv, mp_start_method="fork"))])
+@pytest.mark.parametrize("kind", [SerialEnv, in_workers(functools.partial(ParallelEnv, mp_start_method=START_METHOD))])
 @pytest.mark.parametrize("on", ["batch", "members", "both"])
 @pytest.mark.parametrize("options", [{}, {"use_buffers": False}, {"non_blocking": True}], ids=str)
 def test_a_device_on_the_batch_or_its_members_gives_way(kind, on, options):
@@ -82,7 +82,7 @@ def test_a_gymnasium_vector_env_gives_each_member_its_own_episodes(mode, keys):
     "make",
     [
         lambda: gymnasium.make_vec("CartPole-v1", 2),
-        forking(lambda: gymnasium.make_vec("CartPole-v1", 2, "async", vector_kwargs={"context": "fork"})),
+        in_workers(lambda: gymnasium.make_vec("CartPole-v1", 2, "async", vector_kwargs={"context": START_METHOD})),
         lambda: gymnasium.wrappers.vector.ClipReward(gymnasium.make_vec("CartPole-v1", 2, "sync"), 0, 1),
     ],
     ids=["default", "async", "wrapped"],
@@ -97,7 +97,7 @@ def test_no_vector_env_spends_a_step_on_a_reset(make):
 
 @pytest.mark.processes
 def test_members_that_call_mps_ready_work_unless_each_would_calibrate():
-    members = functools.partial(ParallelEnv, 2, mp_start_method="fork")
+    members = functools.partial(ParallelEnv, 2, mp_start_method=START_METHOD)
     assert_matches_stock(mps_ready(members(lambda: mps_ready(tutorial_env, device=DEVICE)), device=DEVICE), TUTORIAL)
     with pytest.raises(ValueError, match=r"mps_ready\(ParallelEnv"):
         members(lambda: mps_ready(Wide, device=DEVICE, normalize=True, stats_frames=5))

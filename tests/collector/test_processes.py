@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from device import DEVICE
+from device import DEVICE, START_METHOD
 from kit import (
     Wide,
     assert_acted_by,
@@ -52,7 +52,7 @@ def test_a_program_that_ends_leaves_no_process(ending):
     program = f"""
 import multiprocessing, time
 from mps_transforms import make_collector
-multiprocessing.set_start_method("fork", force=True)
+multiprocessing.set_start_method("{START_METHOD}", force=True)
 collector = make_collector("CartPole-v1", frames_per_batch=20, num_collectors=2, device="{DEVICE}")
 print(*(worker.pid for worker in collector.procs), flush=True)
 for batch in collector:

@@ -1,11 +1,11 @@
-"""Worker processes. Most tests fork, which starts in a moment; those marked `spawned` start as macOS does."""
+"""Worker processes. On Linux most tests fork, which starts in a moment; those marked `spawned` start as macOS does."""
 
 import copy
 
 import pytest
 import softmps
 import torch
-from device import CPU, DEVICE, SOFTWARE
+from device import COUNTERS, CPU, DEVICE
 from kit import (
     TUTORIAL,
     Wide,
@@ -64,7 +64,7 @@ def test_every_placement(sync, policy_on, batch_on, random_frames):
 def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_without_the_device(sync, workers):
     def make():
         def mark(data):
-            return data.set("device_use", torch.tensor([sum(softmps.counters().values()) if SOFTWARE else 0]))
+            return data.set("device_use", torch.tensor([sum(softmps.counters().values()) if COUNTERS else 0]))
 
         return mps_ready(GymEnv(TUTORIAL), StepCounter(), mark, device=DEVICE, normalize=True, stats_frames=20)
 

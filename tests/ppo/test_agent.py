@@ -1,6 +1,6 @@
 import pytest
 import torch
-from device import DEVICE, NAME, SOFTWARE, traffic
+from device import DEVICE, NAME, traffic
 from torchrl.modules import ValueOperator
 from torchrl.objectives import ClipPPOLoss
 
@@ -58,7 +58,7 @@ def test_learning_from_a_batch_waits_twice(name, options):
     assert spent["waits"] == (0 if NAME == "cpu" else 2)
 
 
-@pytest.mark.skipif(not SOFTWARE, reason="Only the software device counts kernels.")
+@pytest.mark.software_device
 @pytest.mark.parametrize(("name", "most"), [("Pendulum-v1", 124), ("CartPole-v1", 92)])
 def test_the_kernels_of_a_minibatch(name, most):
     agent, batch = agent_and_batch(name)

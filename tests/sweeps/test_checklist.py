@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from device import CPU, DEVICE
+from device import CPU, DEVICE, START_METHOD
 from kit import Wide, assert_same, on_host
 from tensordict import TensorDict
 from torch import nn
@@ -52,7 +52,7 @@ def test_specs_of_a_single_env(case):
 @pytest.mark.parametrize("batch", [SerialEnv, pytest.param(ParallelEnv, marks=pytest.mark.processes)])
 @pytest.mark.parametrize("inside", [True, False])
 def test_specs_inside_and_outside_a_batched_env(case, batch, inside):
-    options = {"mp_start_method": "fork"} if batch is ParallelEnv and not inside else {}
+    options = {"mp_start_method": START_METHOD} if batch is ParallelEnv and not inside else {}
     env = batch(1 if inside else 2, functools.partial(member, case[0]) if inside else Wide, **options)
     env = env if inside else TransformedEnv(env, case[0]())
     try:

@@ -2,7 +2,7 @@
 
 import torch
 from device import CPU, DEVICE
-from kit import assert_same
+from kit import ROUNDING, assert_same
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl import envs
@@ -12,7 +12,7 @@ from mps_transforms import install
 GAME = "InvertedDoublePendulum-v5"
 
 
-def both_ways(program, tolerance=0.0):
+def both_ways(program, tolerance=ROUNDING):
     """What `program(device)` returns under the switch, which must be what it returns on the CPU without it."""
     torch.manual_seed(0)
     theirs = program(CPU)

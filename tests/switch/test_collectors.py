@@ -2,9 +2,8 @@ import functools
 import time
 
 import pytest
-import softmps
 import torch
-from device import CPU, DEVICE
+from device import CPU, DEVICE, traffic
 from kit import acting, assert_acted_by, assert_on
 from switch_kit import both_ways, game, player, simulator
 from torchrl import collectors, envs
@@ -63,7 +62,7 @@ def test_batches_are_the_cpus_and_lie_where_stock_torchrl_puts_them(way):
 def test_a_batch_waits_once_and_the_env_is_moved_as_stock_torchrl_moves_it():
     with install():
         collector = Collector(env := game(None), player(DEVICE), device="mps", postproc=MultiStep(0.9, 3), **SIZES)
-        with softmps.traffic() as spent:
+        with traffic() as spent:
             assert len(list(collector)) == 3
     assert spent["waits"] == 3 and isinstance(collector, Collector)
     assert_on(env.reset())

@@ -1,9 +1,8 @@
 import functools
 
 import pytest
-import softmps
 import torch
-from device import CPU, DEVICE
+from device import CPU, DEVICE, traffic
 from kit import Wide, assert_on
 from switch_kit import GAME, both_ways, game, played, player, simulator
 from tensordict import TensorDict
@@ -83,7 +82,7 @@ def test_an_env_gives_the_cpus_numbers_on_the_device(way):
         assert_on(rollout)
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"], indirect=True)
+@pytest.mark.parametrize("start_method", [pytest.param("fork", marks=pytest.mark.forks), "spawn"], indirect=True)
 def test_members_in_other_processes_stay_off_the_device(start_method):
     def program(device):
         env = envs.ParallelEnv(2, envs.EnvCreator(functools.partial(game, device)))
@@ -122,7 +121,7 @@ def test_a_step_waits_once():
     with install():
         env, policy = game(DEVICE), player(DEVICE)
         data = env.reset()
-        with softmps.traffic() as spent, torch.no_grad():
+        with traffic() as spent, torch.no_grad():
             for _ in range(20):
                 _, data = env.step_and_maybe_reset(policy(data))
     assert spent["waits"] == 20
