@@ -16,7 +16,8 @@ from mps_transforms import SafeDeviceCast, make_collector, mps_ready
 from mps_transforms._transfer.trees import tensor_leaves
 
 TUTORIAL = "InvertedDoublePendulum-v4"
-# How far arithmetic on the device may be from the CPU's. The software device has the CPU's kernels. Copies are exact.
+# How far apart two runs of one calculation may end. The software device has the CPU's kernels, so there they agree.
+# A GPU rounds otherwise, and Apple's BLAS picks its kernel by the alignment of the data. Copies are exact everywhere.
 ROUNDING = 0.0 if COUNTERS else 1e-4
 
 
@@ -95,6 +96,11 @@ def assert_same(ours, theirs, tolerance=0.0):
     """The same keys, dtypes and values: bit for bit unless a tolerance is given."""
     ours, theirs = tensor_leaves(on_host(ours)), tensor_leaves(on_host(theirs))
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def assert_close(ours, theirs, **options):
+    """`torch.testing.assert_close`, with `ROUNDING` in place of its own tolerances where that isn't 0."""
+    torch.testing.assert_close(ours, theirs, rtol=ROUNDING or None, atol=ROUNDING or None, **options)
 
 
 def scripted_rollout(env, actions, seed=0):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
+from kit import assert_close
 from policies import EDITS, HOLDERS, NETWORKS, Editable, Holding, one
 from tensordict import TensorDict
 from torch import nn
@@ -36,7 +37,7 @@ def follow(request):
 def assert_follows(follow, policy):
     expected, copy = policy(SEEN.to(DEVICE)).cpu(), follow(policy)
     with traffic() as spent:
-        torch.testing.assert_close(copy(SEEN), expected)
+        assert_close(copy(SEEN), expected)
     assert spent["uploads"] == spent["downloads"] == 0
     return copy
 
@@ -103,7 +104,7 @@ def test_a_policy_is_followed_to_the_cpu_and_back(follow):
     policy = nn.Linear(3, 1, device=DEVICE)
     for device in (DEVICE, CPU, DEVICE):
         policy.to(device).bias.add_(1)
-        torch.testing.assert_close(follow(policy)(SEEN), policy(SEEN.to(device)).cpu())
+        assert_close(follow(policy)(SEEN), policy(SEEN.to(device)).cpu())
 
 
 def test_a_version_of_the_copy_moves_only_with_its_values(follow):

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import assert_on, assert_same, collecting, linear_policy, ready
+from kit import ROUNDING, assert_on, assert_same, collecting, linear_policy, ready
 from tensordict import TensorDict, tensorclass
 from tensordict.nn import TensorDictModule
 from torchrl import data as rl
@@ -198,7 +198,7 @@ def test_the_users_transform_gets_data_where_the_storage_was_asked_to_be():
     storage = rl.LazyTensorStorage(100, device=DEVICE)
     buffer = buffer_with(storage, transform=lambda data: data.set("moved", data["observation"] + offset["by"]))
     ready_buffer(buffer, DEVICE).extend(frames())
-    assert torch.equal(buffer[:]["moved"].cpu(), frames()["observation"] + 1)
+    torch.testing.assert_close(buffer[:]["moved"].cpu(), frames()["observation"] + 1, rtol=ROUNDING, atol=0)
 
 
 @pytest.mark.parametrize("storage", ["list", "tensor on the device", "auto"])

@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 from device import CPU, DEVICE
-from kit import TUTORIAL, Wide, assert_acted_by, linear_policy, ready
+from kit import TUTORIAL, Wide, assert_acted_by, assert_close, linear_policy, ready
 from tensordict import TensorDict
 from torchrl.checkpoint import Checkpoint, StateDictCheckpointAdapter
 
@@ -37,7 +37,7 @@ def test_a_state_holds_current_weights_and_loads_on_the_other_device(act_on):
         assert b"mps" not in saved.getvalue()[:2000]
         env.set_seed(0)
         actions.append(policy(env.reset())["action"].cpu())
-    torch.testing.assert_close(actions[1:], actions[:1] * 2)
+    assert_close(actions[1:], actions[:1] * 2)
 
 
 @pytest.mark.parametrize("origin", [CPU, DEVICE], ids=["cpu", "device"])

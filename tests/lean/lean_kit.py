@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from device import DEVICE
 from gymnasium import spaces
-from kit import assert_same
+from kit import ROUNDING, assert_same
 from tensordict import TensorDict
 
 from mps_transforms import make_collector
@@ -70,5 +70,5 @@ def on_both_paths(make, between=None, batches=2, steps=12, **options):
         results.append([*seen, left])
     for theirs, ours in zip(*results, strict=True):
         assert (ours.shape, ours.names) == (theirs.shape, theirs.names)
-        assert_same(ours, theirs)
+        assert_same(ours, theirs, ROUNDING)
     return results[1][:-1]

@@ -147,6 +147,7 @@ def test_an_output_that_numpy_cannot_hold_passes_the_resets_of_a_batch(extra):
     on_both_paths(lambda: (ready(Drift, num_envs=3), policy))
 
 
+@pytest.mark.software_device  # Humanoid's contacts magnify a last bit beyond any tolerance.
 @pytest.mark.parametrize("envs", [None, 3])
 def test_a_wide_network_has_the_same_bits_on_numpys_memory(envs):
     def make():

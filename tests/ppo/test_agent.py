@@ -1,6 +1,7 @@
 import pytest
 import torch
 from device import DEVICE, NAME, traffic
+from kit import ROUNDING
 from torchrl.modules import ValueOperator
 from torchrl.objectives import ClipPPOLoss
 
@@ -34,7 +35,7 @@ def test_the_loss_has_the_values_and_gradients_of_torchrls(name, preset):
     expected = total, theirs["entropy"], theirs["loss_critic"], theirs["kl_approx"]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     gradients = (torch.autograd.grad(each, weights, retain_graph=True) for each in (ours.loss, total))
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=2e-5 + ROUNDING)
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
@@ -46,7 +47,7 @@ def test_the_entropy_has_torchrls_gradient(name):
     for entropy in (lambda: agent.terms(frames).entropy, lambda: -stock(data)["loss_entropy"]):
         torch.manual_seed(0)
         gradients.append(torch.autograd.grad(entropy(), list(agent.net.parameters())))
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5 + ROUNDING)
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
@@ -71,6 +72,6 @@ def test_the_kernels_of_a_minibatch(name, most):
 def test_the_figures_of_a_policy_that_does_not_move():
     agent, batch = agent_and_batch("CartPole-v1", lr=0, minibatch=128)
     figures, chances = agent.learn(batch), batch["logits"].softmax(-1)
-    assert figures["kl"] == pytest.approx(0, abs=1e-6) and figures["clip_fraction"] == 0
-    assert figures["entropy"] == pytest.approx(-(chances * chances.log()).sum(-1).mean().item(), abs=1e-5)
+    assert figures["kl"] == pytest.approx(0, abs=1e-6 + ROUNDING) and figures["clip_fraction"] == 0
+    assert figures["entropy"] == pytest.approx(-(chances * chances.log()).sum(-1).mean().item(), abs=1e-5 + ROUNDING)
     assert figures["loss"] == pytest.approx(figures["value_loss"] - 1e-4 * figures["entropy"], abs=1e-4)

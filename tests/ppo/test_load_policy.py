@@ -1,7 +1,7 @@
 import pytest
 import torch
 from device import DEVICE, NAME
-from kit import assert_on, assert_same
+from kit import ROUNDING, assert_on, assert_same
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from mps_transforms import load_policy
@@ -26,7 +26,8 @@ def test_it_takes_the_trained_actors_likeliest_action_whatever_the_exploration(o
     with set_exploration_type(ExplorationType.RANDOM):
         episode = env.rollout(5, policy)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        assert_same(episode.select("action"), run.agent.actor(episode.select("observation")).select("action"), 1e-5)
+        expected = run.agent.actor(episode.select("observation"))
+    assert_same(episode.select("action"), expected.select("action"), 1e-5 + ROUNDING)
     assert_on(episode)
     assert not episode["action"].requires_grad and env.batch_size == ()
     torch.testing.assert_close(env.state_dict(), run.env.state_dict(), rtol=0, atol=0)

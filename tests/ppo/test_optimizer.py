@@ -1,5 +1,6 @@
 import torch
 from device import DEVICE
+from kit import assert_close
 from torch import nn
 
 from mps_transforms._ppo.optimizer import FlatAdam
@@ -21,5 +22,5 @@ def test_it_steps_saves_and_loads_as_adam_with_clipping_does():
         flat.descend(ours(inputs.to(DEVICE)).square().mean() * gain)
         state, flat = flat.state_dict(), FlatAdam(list(ours.parameters()), 0.01)
         flat.load_state_dict(state)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), check_device=False)
-    torch.testing.assert_close(flat.state_dict()["state"], adam.state_dict()["state"], check_device=False)
+    assert_close(ours.state_dict(), theirs.state_dict(), check_device=False)
+    assert_close(flat.state_dict()["state"], adam.state_dict()["state"], check_device=False)

@@ -12,7 +12,7 @@ from mps_transforms import install
 GAME = "InvertedDoublePendulum-v5"
 
 
-def both_ways(program, tolerance=ROUNDING):
+def both_ways(program, tolerance=0.0):
     """What `program(device)` returns under the switch, which must be what it returns on the CPU without it."""
     torch.manual_seed(0)
     theirs = program(CPU)
@@ -20,7 +20,7 @@ def both_ways(program, tolerance=ROUNDING):
         torch.manual_seed(0)
         ours = program(DEVICE)
     for each, other in zip(ours, theirs, strict=True):
-        assert_same(each, other, tolerance)
+        assert_same(each, other, tolerance + ROUNDING)
     return ours
 
 

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import acting, assert_acted_by, assert_on
+from kit import acting, assert_acted_by, assert_close, assert_on
 from switch_kit import both_ways, game, player, simulator
 from torchrl import collectors, envs
 from torchrl.collectors import Collector
@@ -87,7 +87,7 @@ def test_a_policy_whose_code_needs_the_device_acts_there(kind):
     with install():
         batch = next(iter(Collector(game(DEVICE), policy, **SIZES)))
     assert_on(batch)
-    torch.testing.assert_close(batch["action"], network(batch["observation"]))
+    assert_close(batch["action"], network(batch["observation"]))
 
 
 def test_a_collector_on_the_cpu_and_a_subclass_are_left_as_they_are():

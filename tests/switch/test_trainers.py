@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from device import CPU, DEVICE
-from kit import assert_same
+from kit import ROUNDING, assert_same
 from switch_kit import both_ways, game, player
 from tensordict import TensorDict
 from torchrl import data as rl
@@ -54,4 +54,4 @@ def test_a_stock_trainer_learns_the_cpus_weights(stored):
 def test_so_does_one_with_a_ready_buffer_and_no_switch():
     (theirs,) = train(CPU, CPU)
     torch.manual_seed(0)
-    assert_same(*train(DEVICE, CPU, explicit=True), theirs, 1e-5)
+    assert_same(*train(DEVICE, CPU, explicit=True), theirs, 1e-5 + ROUNDING)

@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, scripted_rollout, tutorial_env
+from kit import ROUNDING, TUTORIAL, Wide, assert_on, assert_same, linear_policy, scripted_rollout, tutorial_env
 from tensordict import TensorDict, lazy_stack, tensorclass
 from torchrl.collectors import Collector
 from torchrl.data import Composite, LazyTensorStorage, MultiCategorical, MultiOneHot, ReplayBuffer, Unbounded
@@ -97,7 +97,7 @@ def test_stateful_transforms_work_on_either_side(make, place):
     ours, stock = build(SafeDeviceCast(DEVICE)), build(DoubleToFloat())
     check_env_specs(ours)
     actions = torch.rand(30, *stock.action_spec.shape) * 2 - 1
-    assert_same(scripted_rollout(ours, actions), scripted_rollout(stock, actions))
+    assert_same(scripted_rollout(ours, actions), scripted_rollout(stock, actions), ROUNDING)
 
 
 def test_overflow_warns_once_for_each_key():
