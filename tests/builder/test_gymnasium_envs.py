@@ -44,7 +44,7 @@ def test_torchrl_still_ignores_the_start_and_the_repair_ends_the_warning():
 
 @pytest.mark.parametrize(
     ("space", "cause"),
-    [(spaces.Box(0, 9, (1,), np.longdouble), "float"), (type("Mission", (spaces.Space,), {})(), "Mission")],
+    [(spaces.Box(0, 9, (1,), np.dtype(">f4")), ">f4"), (type("Mission", (spaces.Space,), {})(), "Mission")],
     ids=["dtype", "kind"],
 )
 def test_a_space_that_torchrl_cannot_read_is_named(space, cause):

@@ -1,6 +1,8 @@
 """A real local Ray, on loopback only."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,12 +19,14 @@ pytestmark = pytest.mark.xdist_group("ray")
 
 
 def ray_processes():
-    children = psutil.Process().children(recursive=True)
-    return [
-        child
-        for child in children
-        if "resource_tracker" not in " ".join(child.cmdline()) and child.status() != "zombie"
-    ]
+    """The command line of each live descendant, less Python's and PyTorch's helpers, which last as long as we do."""
+    found = {}
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # On macOS a zombie has no command line.
+            command = " ".join(child.cmdline())
+            if child.status() != "zombie" and not re.search("resource_tracker|torch_shm_manager", command):
+                found[child] = command
+    return found
 
 
 def test_with_no_address_a_local_ray_starts_on_loopback_and_ends_with_the_collector():
@@ -54,7 +58,7 @@ def test_with_no_address_a_local_ray_starts_on_loopback_and_ends_with_the_collec
 
         started = ray_processes()
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
-        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in started)
+        assert not any("dashboard.py" in command for command in started.values())
         peers = {link.raddr.ip for process in started for link in process.net_connections() if link.raddr}
         assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
