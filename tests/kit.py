@@ -19,6 +19,8 @@ TUTORIAL = "InvertedDoublePendulum-v4"
 # How far apart two runs of one calculation may end. The software device has the CPU's kernels, so there they agree.
 # A GPU rounds otherwise, and Apple's BLAS picks its kernel by the alignment of the data. Copies are exact everywhere.
 ROUNDING = 0.0 if COUNTERS else 1e-4
+# A matrix product of two devices fails on a Mac in these words, which name neither mps nor two devices.
+MM_ERROR = "Tensor for argument #1 'mat1' is on CPU, but expected it to be on GPU (while checking arguments for mm)"
 
 
 def tutorial_env():

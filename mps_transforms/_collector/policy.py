@@ -65,7 +65,7 @@ def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
         yield
     except (RuntimeError, TypeError) as error:
         if not acts_on_cpu or not re.search(
-            r"(mps|cuda)(:\d|\b.*cpu|.?(device|float))|cpu.*\b(mps|cuda)", str(error), re.I
+            r"(mps|cuda)(:\d|\b.*cpu|.?(device|float))|cpu.*\b(mps|cuda|on GPU)", str(error), re.I
         ):
             raise
         raise RuntimeError(

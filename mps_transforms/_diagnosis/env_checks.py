@@ -29,7 +29,7 @@ def failure(stage: str, error: Exception, ready: str) -> Finding:
     if "MPS" in str(error) and why_no_mps() is not None:
         repair = "# Remove device='mps' and the casts to it, so that the best device here is picked:\n" + ready
         return Finding("env-error", where, f"{cause}: it names mps, which is unavailable here.", repair, error)
-    if any(word in str(error) for word in ("MPS", "mps:", "two devices")):
+    if any(word in str(error) for word in ("MPS", "mps:", "two devices", "to be on GPU")):
         cause += ": float64 reaches the device, or data is on two devices."
         return Finding("env-error", where, cause, ready, error)
     return Finding("env-error", where, f"{cause}, for a reason of its own.", SEE_TRACEBACK, error)

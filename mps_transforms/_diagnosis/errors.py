@@ -32,7 +32,7 @@ _KNOWN = [  # The kind, a pattern of the error's text, the cause and the repair.
     ),
     (
         "device",
-        r"(?i)mps.*\bcpu\b|\bcpu\b.*mps|mps:0 device type tensor to numpy|allocated on MPS",
+        r"(?i)mps.*\bcpu\b|\bcpu\b.*(mps|to be on GPU)|mps:0 device type tensor to numpy|allocated on MPS",
         "This line mixes tensors on mps with tensors or arrays on the CPU.",
         "x = x.to(y.device)  # Or x.cpu(), for NumPy. The state of an env's transforms is on the CPU.",
     ),

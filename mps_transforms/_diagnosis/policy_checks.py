@@ -125,11 +125,12 @@ def check_policy(
 
     # A scalar works beside tensors of any dtype and device, but `to` moves one that is a parameter or a buffer.
     wide = {name: item for name, item in held.items() if _is_wide(item) and (id(item) in owners or _has_size(item))}
+    is_blamed = error is not None and re.search(f"{device.type}|to be on gpu", str(error).lower())
     stray = {
         name: item
         for name, item in held.items()
         if _has_size(item) and item.device is not None and item.device.type != device.type
-        if id(item) in owners or id(item) in trial.read or (error is not None and device.type in str(error).lower())
+        if id(item) in owners or id(item) in trial.read or is_blamed
     }
     if wide:
         cause = "The policy holds float64, which MPS lacks."

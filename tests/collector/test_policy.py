@@ -1,7 +1,7 @@
 import pytest
 import torch
 from device import CPU, DEVICE
-from kit import Wide, assert_acted_by, assert_on, leaves, ready, tutorial_actor
+from kit import MM_ERROR, Wide, acting, assert_acted_by, assert_on, leaves, ready, tutorial_actor
 from tensordict.nn import TensorDictModule
 from torch import nn
 
@@ -18,6 +18,15 @@ def test_a_policy_that_cannot_be_followed_names_the_other_side():
     if DEVICE != CPU:
         with pytest.raises(RuntimeError, match="act_on='device'"):
             make_collector(ready(), policy, frames_per_batch=4).next()
+
+
+@accelerator
+def test_so_does_one_that_fails_in_the_words_of_a_macs_matrix_product():
+    def multiply(observation):
+        raise RuntimeError(MM_ERROR)
+
+    with pytest.raises(RuntimeError, match="act_on='device'"):
+        make_collector(ready(), acting(multiply), frames_per_batch=4).next()
 
 
 def test_a_policy_input_that_the_env_lacks_lists_the_keys():

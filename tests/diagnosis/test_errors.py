@@ -1,7 +1,7 @@
 import pytest
 import torch
 from device import DEVICE
-from kit import acting
+from kit import MM_ERROR, acting
 from tensordict import TensorDict
 
 from mps_transforms._diagnosis.errors import add_note
@@ -41,6 +41,10 @@ def test_a_tensor_that_a_policy_left_behind_is_named():
     network.shift = torch.ones(2)
     error = raised_by(lambda: acting(network)(TensorDict(observation=torch.ones(2, device=DEVICE))))
     assert "policy.module.shift = policy.module.shift.to('mps')" in add_note(error)
+
+
+def test_a_macs_words_for_a_matrix_product_of_two_devices_are_known():
+    assert "x.to(y.device)" in add_note(RuntimeError(MM_ERROR))
 
 
 def test_any_other_error_is_left_alone():
