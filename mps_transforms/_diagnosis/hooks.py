@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from tensordict import MemoryMappedTensor
 
 # PyTorch documents dispatch modes, but exports the class from this module only.
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -123,6 +124,8 @@ def _patch_all() -> None:
     # torch.tensor([a, b]) reads device scalars through these, with Python dispatch excluded.
     for name in ("__float__", "__index__", "__complex__"):
         _patch(torch.Tensor, name, _read_scalar)
+    # It gives its class to an alias, which PyTorch refuses once a dispatch mode has seen that as a plain tensor.
+    _patch(MemoryMappedTensor, "__new__", _unseen)
 
 
 def _patch(owner: Any, name: str, around: _Function) -> None:
@@ -154,6 +157,11 @@ def _format(original: _Function, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as modes:
         for observer in _in_this_thread():
             modes.enter_context(observer)
+        return original(*args, **kwargs)
+
+
+def _unseen(original: _Function, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.Python, True):
         return original(*args, **kwargs)
 
 

@@ -7,7 +7,7 @@ from kit import TUTORIAL, Wide, assert_acted_by, assert_on, linear_policy
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
 from torchrl.envs import SerialEnv
 
-from mps_transforms import SafeDeviceCast, make_collector, mps_ready, ready_buffer
+from mps_transforms import SafeDeviceCast, make_collector, mps_ready, ready_buffer, watch_transfers
 
 
 def buffer_of(storage=LazyTensorStorage, **kwargs):
@@ -34,6 +34,13 @@ def test_data_is_stored_on_the_cpu_and_sampled_on_the_device(storage, options):
     assert (len(buffer), stored["observation"].device, stored["observation"].dtype) == (40, CPU, torch.float32)
     assert_on(sample := buffer.sample())
     assert_acted_by(policy, sample)
+
+
+def test_a_storage_on_disk_works_while_it_is_watched():
+    collector = collecting(None, replay_buffer=(buffer := buffer_of(LazyMemmapStorage)))
+    with watch_transfers():
+        collector.next()
+        assert_on(buffer[:4])
 
 
 def test_priorities_computed_on_the_device_update():
