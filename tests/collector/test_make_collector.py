@@ -110,6 +110,7 @@ def test_in_one_process():
     run(Collecting, 15)
 
 
+@pytest.mark.timeout(900)  # It starts some 40 workers in turn, and a spawn takes seconds.
 @pytest.mark.usefixtures("start_method")
 def test_with_a_worker():
     run(CollectingInAWorker, 8)
