@@ -124,8 +124,11 @@ def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
 
 def _download(packs: list[Tensor]) -> list[Tensor]:
     if len(packs) > 1:
-        arrived = [pack.to(CPU, non_blocking=True) for pack in packs]
-        _wait({pack.device for pack in packs})
+        arrived: list[Tensor] = []
+        try:
+            arrived.extend(pack.to(CPU, non_blocking=True) for pack in packs)
+        finally:  # After an interruption too, or the device would write into freed memory.
+            _wait({pack.device for pack in packs})
         return arrived
     arrived = [packs[0].to(CPU)]
     if packs[0].is_mps and packs[0].numel():

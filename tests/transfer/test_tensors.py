@@ -46,6 +46,20 @@ def test_a_large_source_is_waited_for_on_any_device(size, waits, monkeypatch):
     assert len(waited) == waits
 
 
+@accelerator
+def test_an_interrupted_download_waits_for_what_is_in_flight():
+    class Interrupting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.to and args[0].dtype == torch.int64:
+                raise KeyboardInterrupt
+            return func(*args, **kwargs or {})
+
+    there = move([torch.ones(2), torch.arange(2)], DEVICE)
+    with traffic() as spent, pytest.raises(KeyboardInterrupt), Interrupting():
+        move(there, CPU)
+    assert (spent["downloads"], spent["waits"]) == (1, 1)
+
+
 def test_strided_and_zero_dim_views_arrive_whole():
     grid = torch.arange(12.0).view(3, 4)
     views = lambda t: [t[:, -1], t.T, t[1, 2], t[:1].expand(3, 4), t[:0]]  # noqa: E731
