@@ -400,7 +400,7 @@ class TestWithoutMPS:
         assert "aten::_pdist_backward" in [finding.where for finding in diagnose(Noise(), policy).findings]
 
     def test_kernels_that_only_the_cpu_picks_are_no_fault(self):
-        layers = nn.Sequential(nn.Unflatten(0, (1, 1, 3)), nn.Conv1d(1, 1, 1), nn.TransformerEncoderLayer(3, 1, 4))
+        layers = nn.Sequential(nn.Unflatten(0, (1, 1, 3)), nn.Conv1d(1, 1, 1), nn.TransformerEncoderLayer(3, 1, 4, 0))
         lstm = nn.LSTM(3, 1)
         report = diagnose(Noise(), lambda td: td.set("action", lstm(layers(td["observation"]))[0].flatten()))
         assert [finding.kind for finding in report.findings] == ["unavailable"]

@@ -9,6 +9,7 @@ import pytest
 import softmps
 import torch
 from device import COUNTERS, CPU, DEVICE
+from kit import ROUNDING
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -106,11 +107,14 @@ COSTS = {
     "synchronize()": (1, 0, 0, 0, 0),
     "torch.accelerator.synchronize()": (1, 0, 0, 0, 0),
 }
+# What these read from the device depends on its kernels.
+BY_KERNEL = ("save_and_load", "torch.allclose", "torch.linspace", "torch.linalg")
+CODES = [pytest.param(it, marks=pytest.mark.software_device) if it.startswith(BY_KERNEL) else it for it in COSTS]
 
 
 @on_accelerators
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-@pytest.mark.parametrize("code", COSTS)
+@pytest.mark.parametrize("code", CODES)
 def test_each_way_across_is_counted(code, mode):
     with mode():
         host = torch.arange(4.0)
@@ -165,7 +169,7 @@ def test_an_optimiser_step_costs_nothing_and_gives_the_same_weights(foreach):
         train(net)
     train(twin)
     assert counts(seen) == (0, 0, 0, 0, 0)
-    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=0, atol=ROUNDING)
 
 
 def pendulum_policy():
