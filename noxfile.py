@@ -7,11 +7,10 @@ nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 PROJECT = nox.project.load_toml("pyproject.toml")
 NOT_ON_OLDEST = [  # docs/tested.md gives the reasons.
-    "test_priorities",
-    "test_on_ray.py",
-    "workers.md",
+    *("priorit", "test_it_pickles_saves_and_loads", "test_a_stock_trainer_learns", "test_so_does_one_with_a_ready"),
+    *("placement.md", "4-sac"),
+    *("test_on_ray.py", "test_a_ray_collector", "workers.md"),
     "test_spawned_workers_share_cpu_buffers",
-    "test_a_step_waits_once",
 ]
 
 

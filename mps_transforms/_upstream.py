@@ -7,6 +7,7 @@ What our subclasses inherit or override is not here, nor what `watch_transfers` 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
@@ -18,6 +19,7 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
+import tensordict
 import torch
 import torch._dynamo
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
@@ -47,6 +49,26 @@ def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: 
 def plain_tensordict(entries: dict[Any, Any], shape: torch.Size) -> TensorDict:
     """A tensordict of `entries`, which are known to fit it."""
     return TensorDict._new_unsafe(entries, shape, nested=False)
+
+
+@functools.cache
+def spare_cpu_moves_their_wait() -> None:
+    """Give tensordict 0.14 the rule of 0.15: a move from the CPU to the CPU doesn't wait for the device.
+
+    TorchRL makes such moves in its background threads and its workers, where a wait can crash Metal.
+    """
+    if not tensordict.__version__.startswith("0.14."):
+        return
+    stock = TensorDictBase.to
+
+    @functools.wraps(stock)
+    def to(data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        is_to_cpu = len(args) < 2 and str(args[0] if args else kwargs.get("device")) == "cpu"
+        if is_to_cpu and all(getattr(leaf, "is_cpu", False) for leaf in data._items_list(True, True)[1]):
+            kwargs["non_blocking"] = False
+        return stock(data, *args, **kwargs)
+
+    TensorDictBase.to = to
 
 
 def overwrite(data: TensorDictBase, source: TensorDictBase) -> None:

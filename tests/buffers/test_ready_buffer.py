@@ -49,7 +49,7 @@ def buffer_with(storage=None, **options):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_samples_are_those_of_stock_torchrl_on_the_cpu(storage, sampler):
     if "list" in storage and "slices" in sampler:
-        sampler = "prioritised"  # TorchRL slices only tensor storages.
+        sampler = "prioritised" if "prioritised" in sampler else "random"  # TorchRL slices only tensor storages.
     samples = []
     for device in (CPU, DEVICE):
         if device is CPU:

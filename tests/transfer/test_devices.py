@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from device import CPU, DEVICE, NAME
+from device import CPU, DEVICE, NAME, traffic
 from kit import Wide, assert_on, linear_policy
+from tensordict import TensorDict
 from torch.utils.checkpoint import checkpoint
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -72,6 +73,15 @@ def test_a_thread_that_is_waited_for_may_use_the_device():
         assert_on(executor.submit(env.rollout, 3).result())
         assert_on(env.rollout(3))
         assert_on(executor.submit(make_collector(env, linear_policy(3), frames_per_batch=4).next).result())
+
+
+@pytest.mark.only_on("mps")
+def test_a_tensordict_waits_only_if_it_leaves_the_device():
+    resolve_device(DEVICE)
+    here, there = TensorDict(a={"b": torch.ones(2)}, text="x"), TensorDict(a={"b": torch.ones(2, device=DEVICE)})
+    with traffic() as staying:
+        assert here.to("cpu").device == here.to(device=CPU).device == here.cpu().device == CPU
+    assert staying["waits"] == 0 and there.to(CPU)["a", "b"].tolist() == [1, 1]
 
 
 def test_autograds_thread_may_use_a_cast():
