@@ -92,6 +92,7 @@ def test_an_error_has_pythons_traceback_and_a_note(tmp_path):
 
 @pytest.mark.processes
 @pytest.mark.only_on("mps")
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra can't build its own argument parser there.")
 def test_hydra_finds_its_settings_and_its_error_gets_the_note(tmp_path):
     (tmp_path / "settings.yaml").write_text("size: 1\ndevice: cpu\n")
     source = """
