@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from tensordict import MemoryMappedTensor
 
 # PyTorch documents dispatch modes, but exports the class from this module only.
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -124,8 +123,8 @@ def _patch_all() -> None:
     # torch.tensor([a, b]) reads device scalars through these, with Python dispatch excluded.
     for name in ("__float__", "__index__", "__complex__"):
         _patch(torch.Tensor, name, _read_scalar)
-    # It gives its class to an alias, which PyTorch refuses once a dispatch mode has seen that as a plain tensor.
-    _patch(MemoryMappedTensor, "__new__", _unseen)
+    # A subclass such as MemoryMappedTensor can't give its class to a tensor that a dispatch mode has seen as plain.
+    _patch(torch.Tensor, "__new__", _construct)
 
 
 def _patch(owner: Any, name: str, around: _Function) -> None:
@@ -160,9 +159,10 @@ def _format(original: _Function, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _unseen(original: _Function, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._SetExcludeDispatchKeyGuard(_Key.Python, True):
-        return original(*args, **kwargs)
+def _construct(original: _Function, cls: type, *args: Any, **kwargs: Any) -> Any:
+    if cls is torch.Tensor:
+        return original(cls, *args, **kwargs)
+    return original(torch.Tensor, *args, **kwargs).as_subclass(cls)
 
 
 def _read_scalar(original: _Function, tensor: torch.Tensor) -> Any:

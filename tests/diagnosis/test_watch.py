@@ -327,6 +327,18 @@ def test_compiled_code_stays_compiled():
     assert len(runs) == 2
 
 
+def test_a_subclass_of_tensor_is_made_as_usual_during_and_after_a_block():
+    class Tagged(torch.Tensor):
+        pass
+
+    source = torch.ones(2, requires_grad=True)
+    with watch_transfers():
+        during = Tagged(source), Tagged([1.0, 2.0])
+    for alias, from_list in (during, (Tagged(source), Tagged([1.0, 2.0]))):
+        assert type(alias) is type(from_list) is Tagged and alias.data_ptr() == source.data_ptr()
+        assert torch.autograd.grad((alias * from_list).sum(), source)[0].tolist() == [1.0, 2.0]
+
+
 def test_higher_order_operators_run():
     with watch_transfers():
         result = torch.cond(torch.tensor(True), torch.neg, torch.exp, (torch.ones(1),))
