@@ -9,7 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Stacked, TensorSpec
-from torchrl.envs import Compose, EnvBase, GymLikeEnv, StepCounter, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, GymLikeEnv, StepCounter, Transform, TransformedEnv, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -53,6 +53,7 @@ class SimulatorSide:
         self.widens = any(dtype in NARROW for dtype in self.dtypes.values())
         self._bounds = {path: bounds for path, spec in inputs.items() if (bounds := _inexact_bounds(spec))}
         simulator, transforms = _take_apart(env)
+        _refuse_wide_statistics(transforms, outputs)
         self.reads = KeySet(None if reads_all else _keys_read(env, simulator, transforms))
         self._inputs = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
         self.flat_inputs = self._inputs if all(isinstance(key, str) for key in self._inputs) else None
@@ -92,6 +93,16 @@ def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
         transforms += [each for each in env.transform.modules() if isinstance(each, Transform)]
         env = env.base_env
     return env, transforms
+
+
+def _refuse_wide_statistics(transforms: list[Transform], outputs: list[tuple[Path, TensorSpec]]) -> None:
+    means = {f"{each.prefix}_loc" for each in transforms if isinstance(each, VecNormV2) and not each.stateful}
+    for path, spec in outputs:
+        if path[0] in means and dtype_of(spec) in NARROW:
+            raise ValueError(
+                f"A VecNormV2 with stateful=False keeps {dtype_of(spec)} statistics in the data, at {key_of(path)!r}, "
+                "and can't go on from narrowed ones. Use stateful=True, which keeps them beside the simulator."
+            )
 
 
 def _keys_read(env: EnvBase, simulator: EnvBase, transforms: list[Transform]) -> list[NestedKey] | None:
