@@ -96,8 +96,14 @@ def row(args, path):
         if not (args.keep and way in args.keep and name.exists()):
             name.write_text(run(args.checkout, path, way, name.with_name(f"{name.name}.log")))
         cells[way] = name.read_text()
-    short = path.removeprefix("sota-implementations/").replace("sphinx-tutorials/", "")
-    return f"| `{short}` | {' | '.join(cells.values())} |"
+    return cells
+
+
+def is_fault(path, cells):
+    """Whether `run` lets down a program that works on the CPU."""
+    ours, line = cells["run"], TABLE["programs"][path].get("fails_at")
+    expected = ours.endswith(f"{Path(path).name}:{line}`)") if line else ours.startswith("runs") and "**" not in ours
+    return cells["cpu"] == "runs" and not expected
 
 
 def main():
@@ -111,12 +117,13 @@ def main():
         parser.error(f"{args.checkout} is no checkout of pytorch/rl")
     args.out.mkdir(parents=True, exist_ok=True)
     print("| Program | CPU | Stock on `mps` | Under `run` |\n| --- | --- | --- | --- |")
-    rows = []
+    paths, faults = [path for path in TABLE["programs"] if re.search(args.only, path)], []
     with ThreadPoolExecutor(2) as pool:
-        for line in pool.map(lambda path: row(args, path), [p for p in TABLE["programs"] if re.search(args.only, p)]):
-            print(line, flush=True)
-            rows.append(line.split(" | "))
-    return any(cpu == "runs" and (not ours.startswith("runs") or "**" in ours) for _, cpu, _, ours in rows)
+        for path, cells in zip(paths, pool.map(lambda path: row(args, path), paths), strict=True):
+            short = path.removeprefix("sota-implementations/").replace("sphinx-tutorials/", "")
+            print(f"| `{short}` | {' | '.join(cells.values())} |", flush=True)
+            faults += [short] if is_fault(path, cells) else []
+    return f"Not as expected under run: {', '.join(faults)}" if faults else 0
 
 
 if __name__ == "__main__":
