@@ -234,10 +234,11 @@ def test_memory_is_flat_over_200_batches(act_on):
         for _ in range(batches):
             collector.next()
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 names that C code has looked up, and fills at a varying rate.
         tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
         readings.append((tensors, tracemalloc.get_traced_memory()[0]))
     tracemalloc.stop()
-    assert readings[1][0] - readings[0][0] < 30 and readings[1][1] - readings[0][1] < 100_000
+    assert readings[1][0] - readings[0][0] < 30 and readings[1][1] - readings[0][1] < 30_000
 
 
 @accelerator
