@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import statistics
 from pathlib import Path
 
-from .._ppo.load_policy import read_run, restore, returns_of
+from .._ppo.evaluation import EPISODES, episodes_of, summary
+from .._ppo.load_policy import read_run, restore
+from .._ppo.settings import Settings
 from .arguments import count, seed
-from .ppo import EPISODES
 from .video import check_target, recording
 
 
@@ -26,14 +26,14 @@ def run(args: argparse.Namespace) -> int:
     saved = read_run(args.path)
     env, policy = restore(saved, render_mode="rgb_array" if video else None)
     episodes = args.episodes or (1 if video else EPISODES)
-    first_seed = saved["settings"]["seed"] + 1 if args.seed is None else args.seed
-    returns = []
+    first_seed = Settings(**saved["settings"]).evaluation_seed if args.seed is None else args.seed
+    played = []
     with contextlib.closing(env), recording(env, video) if video else contextlib.nullcontext() as watch:
-        for value in returns_of(env, policy, episodes, first_seed, watch):
-            returns.append(value)
-            print(f"Episode {len(returns)}: return {value:.1f}", flush=True)
+        for episode in episodes_of(env, policy, episodes, first_seed, watch):
+            played.append(episode)
+            print(f"Episode {len(played)}: {episode}", flush=True)
     if video:
         print(f"Saved {video}")
     if episodes > 1:
-        print(f"Mean return of {episodes} deterministic episodes: {statistics.mean(returns):.1f}")
+        print(summary(played))
     return 0

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import math
 import shlex
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._ppo.load_policy import restore, returns_of
+from .._ppo.evaluation import EPISODES, episodes_of, summary
+from .._ppo.load_policy import restore
 from .._ppo.run_folder import RunFolder
 from .._ppo.settings import PRESETS, Settings, chosen
 from .._ppo.training import Training
@@ -21,8 +20,6 @@ from .._transfer.devices import resolve_device
 from . import loggers
 from .arguments import Widths, count, rate, seed
 from .machine import describe
-
-EPISODES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--logger", choices=loggers.NAMES, help="also send the metrics there")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--resume", action="store_true", help="continue the run in --out, or the latest one")
-    start("--overwrite", action="store_true", help="replace the run in --out")
+    start("--overwrite", action="store_true", help="replace the run in --out, or the latest one")
 
     add = parser.add_argument_group("learning").add_argument
     add("--preset", choices=PRESETS, help="wide suits a GPU: many envs, large minibatches, running statistics")
@@ -67,8 +64,7 @@ def run(args: argparse.Namespace) -> int:
         with Training(options, device, saved, act_on=args.act_on, compile_policy=args.compile) as training:
             _train(training, device, folder)
         folder.plot(training.settings.env, training.metrics)
-    returns = returns_of(*restore(training.state()), EPISODES, training.settings.seed + 1)
-    print(f"Mean return of {EPISODES} deterministic episodes: {statistics.mean(returns):.1f}")
+    print(summary(list(episodes_of(*restore(training.state()), EPISODES, training.settings.evaluation_seed))))
     return 0
 
 
@@ -77,27 +73,25 @@ def _train(training: Training, device: torch.device, folder: RunFolder) -> None:
 
     settings = training.settings
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
+    is_saved = False
     try:
         folder.claim()
         with loggers.opened(settings, folder.path, training.frames) as log:
             print(f"Training {settings.env} on {describe(device)}, saving to {folder.path}", flush=True)
-            folder.save(training.state())
+            if training.frames or not folder.checkpoint.exists():  # A run that is replaced stays for one more batch.
+                is_saved = True
+                folder.save(training.state())
             with progress.Progress(*columns, auto_refresh=False) as bar:
                 task = bar.add_task("", total=settings.frames, completed=training.frames)
                 while training.frames < settings.frames:
                     row = training.advance()
-                    if not math.isfinite(row["loss"] + row["kl"]):
-                        raise RuntimeError(
-                            f"The loss is {row['loss']} and the KL {row['kl']} after {training.frames} frames. "
-                            f"{folder.checkpoint} is from before. Try --resume with a lower --lr."
-                        )
+                    is_saved = True
                     folder.save(training.state())
                     log(row)
                     bar.update(task, completed=training.frames, description=_headline(row), refresh=True)
     except KeyboardInterrupt:
-        print(
-            f"Stopped. To continue: mps-transforms ppo --resume --out {shlex.quote(str(folder.path))}", file=sys.stderr
-        )
+        resume = f"To continue: mps-transforms ppo --resume --out {shlex.quote(str(folder.path))}"
+        print("Stopped.", resume if is_saved else f"{folder.path} is as it was.", file=sys.stderr)
         raise
 
 

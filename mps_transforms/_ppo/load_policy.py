@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,6 @@ from .actions import Actions, actions_of
 from .checkpoint import FILE, read
 from .environment import make_env
 from .settings import Settings
-
-MAX_STEPS = 10_000
-"""An episode is cut here if its env has no limit of its own."""
 
 
 def load_policy(path: str | os.PathLike[str], device: DeviceLike | None = None) -> tuple[ReadyEnv, TensorDictModule]:
@@ -66,12 +62,3 @@ class Likeliest(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         return self.actions.likeliest(self.net(observation))
-
-
-def returns_of(
-    env: ReadyEnv, policy: TensorDictModule, episodes: int, seed: int, watch: Callable[..., None] | None = None
-) -> Iterator[float]:
-    """The return of each episode. `watch` is called after each step but an episode's last."""
-    env.set_seed(seed)
-    for _ in range(episodes):
-        yield env.rollout(MAX_STEPS, policy, callback=watch)["next", "reward"].sum().item()

@@ -7,6 +7,7 @@ import csv
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -20,12 +21,13 @@ COLUMNS = (
     *("kl", "clip_fraction", "entropy", "value_loss"),
 )
 
-_FILES = (checkpoint.FILE, "metrics.csv", "curve.png")
+_METRICS, _CURVE = "metrics.csv", "curve.png"
+_FILES = (checkpoint.FILE, _METRICS, _CURVE)
 _LOCK = ".lock"
 
 
 class RunFolder:
-    """`path`, or by default the next free one of runs/ppo, runs/ppo-2, ... and the latest of them to resume.
+    """`path`, or by default the next free one of runs/ppo, runs/ppo-2, ... and the one last written to resume.
 
     From `claim` to the end of the `with` block it is locked against other runs. A lock ends with its process too.
     """
@@ -33,10 +35,7 @@ class RunFolder:
     def __init__(self, path: Path | None, resume: bool, overwrite: bool) -> None:
         self._may_hold_a_run = resume or overwrite
         self._any_free_one = path is None and not self._may_hold_a_run
-        if path is None:
-            used = itertools.takewhile(Path.exists, _default_paths())
-            path = [next(_default_paths()), *filter(_holds_a_run, used)][-1]
-        self.path = path.expanduser()
+        self.path = _latest_run() if path is None else path.expanduser()
         self._lock: FileLock | None = None
         if not self._any_free_one:
             self._check()
@@ -89,12 +88,14 @@ class RunFolder:
         return checkpoint.read(self.checkpoint)
 
     def save(self, state: dict[str, Any]) -> None:
-        """Write the checkpoint and the metrics."""
+        """Write the checkpoint and the metrics, and remove the curve of earlier ones."""
         writer = csv.DictWriter(table := io.StringIO(), COLUMNS, lineterminator="\n")
         writer.writeheader()
         writer.writerows(state["metrics"])
         self._write(checkpoint.FILE, checkpoint.encode(state))
-        self._write("metrics.csv", table.getvalue().encode())
+        with _explaining(self.path / _CURVE):
+            (self.path / _CURVE).unlink(missing_ok=True)
+        self._write(_METRICS, table.getvalue().encode())
 
     def plot(self, title: str, metrics: list[dict[str, Any]]) -> None:
         """Draw the learning curve."""
@@ -107,7 +108,7 @@ class RunFolder:
         axes.plot([row["frames"] for row in rows], [row["mean_return"] for row in rows], marker=".")
         axes.grid(alpha=0.3)
         figure.savefig(image, format="png", dpi=120)
-        self._write("curve.png", image.getvalue())
+        self._write(_CURVE, image.getvalue())
 
     def _write(self, name: str, content: bytes) -> None:
         target, partial = self.path / name, self.path / f".{name}.partial"
@@ -136,6 +137,14 @@ def _explaining(target: Path) -> Iterator[None]:
 
 def _default_paths() -> Iterator[Path]:
     return (Path("runs", "ppo" if number == 1 else f"ppo-{number}") for number in itertools.count(1))
+
+
+def _latest_run() -> Path:
+    """The default folder whose checkpoint was written last, whatever its number."""
+    files = Path("runs").glob(f"ppo*/{checkpoint.FILE}")
+    ours = [file for file in files if re.fullmatch(r"ppo(-[1-9]\d*)?", file.parent.name)]
+    latest = max(ours, key=lambda file: (file.stat().st_mtime_ns, len(str(file)), file), default=None)
+    return next(_default_paths()) if latest is None else latest.parent
 
 
 def _holds_a_run(path: Path) -> bool:

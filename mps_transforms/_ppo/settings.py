@@ -44,6 +44,10 @@ class Settings:
         return self.preset == "wide"
 
     @property
+    def evaluation_seed(self) -> int:
+        return self.seed + 1
+
+    @property
     def members(self) -> int:
         """The simulators in all workers."""
         return self.envs * max(self.workers, 1)

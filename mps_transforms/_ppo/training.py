@@ -7,6 +7,7 @@ import time
 from typing import Any, Self
 
 import torch
+from tensordict import TensorDictBase
 
 from mps_transforms import SafeDeviceCast, make_collector
 
@@ -48,6 +49,8 @@ class Training:
         ends = SafeDeviceCast("cpu")(batch["next"].select("episode_reward", "done"))
         middle = time.perf_counter()
         figures = self.agent.learn(batch, self.frames / self.settings.frames)
+        if not math.isfinite(figures["loss"] + figures["kl"]):
+            raise RuntimeError(_why_not_finite(batch, figures, self.frames + batch.numel(), self.settings.env))
         if self.settings.is_wide:
             update_statistics(self.env, batch["observation"], self.frames)
         end = time.perf_counter()
@@ -69,3 +72,18 @@ class Training:
         """What a checkpoint holds, with every tensor on the CPU."""
         tensors = portable({"env": self.env.state_dict()} | self.agent.state_dict())
         return {"settings": self._options, "frames": self.frames, "metrics": self.metrics} | tensors
+
+
+def _why_not_finite(batch: TensorDictBase, figures: dict[str, float], frames: int, env: str) -> str:
+    """Blame the env if it gave NaN before it was given one, and else the learner."""
+    batch = SafeDeviceCast("cpu")(batch)
+    keys = {"an observation": "observation", "an action": "action"}
+    keys |= {"a next observation": ("next", "observation"), "a reward": ("next", "reward")}
+    faults = torch.stack([~batch[key].isfinite().all(-1) for key in keys.values()], -1)  # In the order of their making.
+    found = faults.reshape(-1, *faults.shape[-2:]).any(0).nonzero()
+    if len(found) and (what := list(keys)[found[0, 1]]) != "an action":
+        return f"{env} gave {what} that is NaN or infinite, within {frames} frames. Mend the env, and then --resume."
+    return (
+        f"The loss is {figures['loss']} and the KL {figures['kl']} after {frames} frames. "
+        "The checkpoint is from before. Try --resume with a lower --lr."
+    )

@@ -9,13 +9,16 @@ import time
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from device import NAME
 from kit import ROUNDING
 
 from mps_transforms._cli.main import main
+from mps_transforms._ppo import evaluation
 from mps_transforms._ppo.settings import PRESETS
+from mps_transforms._ppo.training import Training
 
 
 @pytest.fixture(autouse=True)
@@ -175,3 +178,71 @@ def test_a_stopped_run_leaves_a_whole_checkpoint(stop):
         )
     frames = saved()["frames"]
     assert ppo("--resume", "--frames", str(frames + 64)) == 0 and saved()["frames"] > frames
+
+
+def files():
+    return {path.name: path.read_bytes() for path in Path("runs/ppo").iterdir()}
+
+
+@pytest.mark.parametrize("batches", [0, 1])
+def test_a_run_is_replaced_only_by_a_trained_batch_and_takes_its_curve_along(batches, monkeypatch, capsys):
+    def advance(training, stock=Training.advance):
+        if len(training.metrics) == batches:
+            raise KeyboardInterrupt
+        return stock(training)
+
+    ppo()
+    before = files()
+    monkeypatch.setattr(Training, "advance", advance)
+    assert ppo("--overwrite", "--seed", "1", "--batch", "32") == 130
+    assert ("--resume" in capsys.readouterr().err) == bool(batches)
+    if batches:
+        assert (saved()["settings"]["seed"], saved()["frames"], "curve.png" in files()) == (1, 32, False)
+    else:
+        assert files() == before
+
+
+class Endless(gymnasium.Env):
+    """Its reward is 1 until step `until`, from which on the `spoilt` output is NaN."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, spoilt=None, until=1020):
+        self.spoilt, self.until, self.steps = spoilt, until, 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        outputs = {"observation": 0.0, "reward": 1.0} | ({self.spoilt: np.nan} if self.steps > self.until else {})
+        return np.float32([outputs["observation"]]), outputs["reward"], False, False, {}
+
+
+def register(monkeypatch, limit=None, **options):
+    spec = gymnasium.envs.registration.EnvSpec("Endless-v0", Endless, max_episode_steps=limit, kwargs=options)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    return "--env", spec.id, "--hidden", "4", "--epochs", "1"
+
+
+@pytest.mark.parametrize(("limit", "length"), [(30, 30), (None, 20)])
+def test_an_episode_ends_at_the_envs_own_limit_or_is_said_to_be_cut(limit, length, monkeypatch, capsys):
+    monkeypatch.setattr(evaluation, "MAX_STEPS", 20)
+    for command in (lambda: ppo(*register(monkeypatch, limit)), lambda: main(["play", "runs/ppo", "--episodes=1"])):
+        assert command() == 0
+        printed = capsys.readouterr().out
+        assert f" {length}.0" in printed.splitlines()[-1] and ("cut at 20 steps" in printed) == (limit is None)
+
+
+@pytest.mark.parametrize("spoilt", ["observation", "reward"])
+def test_a_nan_from_the_env_is_blamed_on_the_env(spoilt, monkeypatch, capsys):
+    assert ppo(*register(monkeypatch, spoilt=spoilt)) == 1 and saved()["frames"] == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.search(f"Endless-v0 gave .*{spoilt} that is NaN", line) and "--lr" not in line
+
+
+def test_a_nan_from_the_learner_is_blamed_on_the_rate(monkeypatch, capsys):
+    ppo(*register(monkeypatch, 5))
+    (state := saved())["actor"]["0.0.weight"].fill_(torch.nan)
+    torch.save(state, "runs/ppo/checkpoint.pt")
+    assert ppo("--resume", "--frames", "128") == 1 and "lower --lr" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,10 @@ def test_a_run_that_came_and_went_during_the_start_is_not_overwritten():
             quick.save(STATE)
         with pytest.raises(ValueError, match="already holds a run"):
             slow.claim()
+
+
+def test_the_latest_run_is_the_one_last_written_whatever_its_number():
+    for age, name in enumerate(["ppo-old", "ppo-3", "ppo-10", "ppo-2"]):
+        folder(f"runs/{name}").save(STATE)
+        os.utime(f"runs/{name}/checkpoint.pt", (1000 - age,) * 2)
+    assert folder(resume=True).path == folder(overwrite=True).path == Path("runs/ppo-3")
