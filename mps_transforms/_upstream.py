@@ -19,7 +19,6 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
-import tensordict
 import torch
 import torch._dynamo
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
@@ -52,23 +51,29 @@ def plain_tensordict(entries: dict[Any, Any], shape: torch.Size) -> TensorDict:
 
 
 @functools.cache
-def spare_cpu_moves_their_wait() -> None:
-    """Give tensordict 0.14 the rule of 0.15: a move from the CPU to the CPU doesn't wait for the device.
+def mend_downloads() -> None:
+    """Have `to("cpu")` gather a tensordict's slices on `mps` first. It copies without blocking, which spoils them.
 
-    TorchRL makes such moves in its background threads and its workers, where a wait can crash Metal.
+    For a source with gaps, `Copy.mm` downloads into a temporary and reads that before it has arrived. `_to` is where
+    every tensordict's move has its arguments parsed.
     """
-    if not tensordict.__version__.startswith("0.14."):
-        return
-    stock = TensorDictBase.to
+    stock = TensorDictBase._to
 
     @functools.wraps(stock)
-    def to(data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
-        is_to_cpu = len(args) < 2 and str(args[0] if args else kwargs.get("device")) == "cpu"
-        if is_to_cpu and all(getattr(leaf, "is_cpu", False) for leaf in data._items_list(True, True)[1]):
-            kwargs["non_blocking"] = False
-        return stock(data, *args, **kwargs)
+    def to(data: Any, device: Any, dtype: Any, non_blocking: bool | None, *rest: Any) -> Any:
+        may_spoil = device is not None and device.type == "cpu" and non_blocking is not False
+        if may_spoil and any(map(_has_gaps_on_mps, data._values_list(True, True))):
+            if rest[4]:  # In place, so there is no copy to gather into.
+                non_blocking = False
+            else:
+                data = data.apply(lambda x: x.contiguous() if _has_gaps_on_mps(x) else x, propagate_lock=True)
+        return stock(data, device, dtype, non_blocking, *rest)
 
-    TensorDictBase.to = to
+    TensorDictBase._to = to
+
+
+def _has_gaps_on_mps(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_mps and not leaf.is_contiguous()
 
 
 def overwrite(data: TensorDictBase, source: TensorDictBase) -> None:
@@ -182,7 +187,7 @@ def renew_counters(transforms: list[Transform]) -> None:
 def batches(collector: Any) -> Iterator[TensorDictBase | None]:
     """What `iter(collector)` gives in TorchRL, except that an error doesn't shut the collector down."""
     collector._iteration_started = True
-    writes_whole = getattr(collector, "replay_write_mode", None) == "trajectory"  # TorchRL 0.14 lacks these two.
+    writes_whole = collector.replay_write_mode == "trajectory"
     assembles = writes_whole and not getattr(collector, "_trajectory_writes_in_workers", False)
     return collector._iter_by_trajectories() if assembles or collector.trajs_per_batch else collector.iterator()
 
@@ -210,16 +215,16 @@ def start_episodes(collector: Any) -> None:
 
 
 def reset_for_batch(collector: Any) -> None:
-    """What `reset_at_each_iter=True` does. Only TorchRL 0.15 gives the new episodes ids of their own."""
+    """What `reset_at_each_iter=True` does."""
     collector._carrier.update(collector.env.reset())
-    getattr(collector, "_start_new_trajectories", int)()
+    collector._start_new_trajectories()
 
 
 def add_steps(collector: Any, batch: TensorDictBase) -> None:
-    """Write `batch` to the replay buffer as `extend_buffer=False` does, and count it where TorchRL 0.15 counts."""
+    """Write `batch` to the replay buffer as `extend_buffer=False` does, and count it."""
     for step in batch.unbind(-1):
         collector.replay_buffer.add(step)
-    getattr(collector, "_record_replay_write", int)(batch.numel())
+    collector._record_replay_write(batch.numel())
 
 
 def process_counters(collector: Any) -> dict[str, Any]:
@@ -338,11 +343,6 @@ def trajectory_counter(collector: Any) -> tuple[Any, torch.Tensor]:
     """The lock and the next free id, which workers share."""
     pool = collector._traj_pool
     return pool.lock, pool._traj_id
-
-
-def count_steps(collector: Any, frames: int) -> None:
-    """Count `frames` where TorchRL 0.15 counts those that have been stepped."""
-    getattr(collector, "_record_stepped_frames", int)(frames)
 
 
 def open_workers(collector: Any) -> dict[int, Any]:

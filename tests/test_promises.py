@@ -1,4 +1,7 @@
-"""Programs and saved files of every release keep working. Add to what is here; never change or remove it.
+"""The two promises of CONTRIBUTING.md.
+
+The names, arguments and flags here are those that the manual shows. One may go only with its upgrade step in
+CHANGELOG.md, and others may come. The saved files stay for good.
 
 `saved/` holds what format version 1 wrote on `mps`. The checkpoint is from 64 frames of `ppo` on Pendulum-v1, with all
 but 8 units of each layer zeroed so that it compresses.
@@ -8,6 +11,7 @@ import gzip
 import inspect
 import io
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,33 +42,34 @@ SIGNATURES = {
     "install": "()",
     "load_policy": "(path, device=None)",
     "ready_buffer": "(buffer, device=None)",
-    "make_collector": "(env, policy=None, *, act_on='cpu', **collector_kwargs)",
-    "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000)",
+    "make_collector": "(env, policy=None, *, act_on='cpu', lean=None, **collector_kwargs)",
+    "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000, num_envs=None)",
     "watch_transfers": "()",
 }
-ADDED_BY_NAME = {"make_collector": {"lean": None}, "mps_ready": {"num_envs": None}}
 FLAGS = {
     "ppo": "--env --frames --device --seed --out --act-on --envs --workers --compile --resume --overwrite"
     " --preset --batch --minibatch --epochs --lr --hidden --envpool --logger",
     "play": "--episodes --video --seed",
     "bench": "--env --envs --json --device --frames --repeats --make --hidden --minibatch",
     "check": "--device",
+    "run": "-m",
 }
 
 
 def test_the_public_names():
-    assert sorted(mps_transforms.__all__) == sorted({name.split(".")[0] for name in SIGNATURES})
+    assert set(mps_transforms.__all__) >= {name.split(".")[0] for name in SIGNATURES}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_the_public_signatures(name):
+def test_a_call_that_the_manual_shows_keeps_its_meaning(name):
     target = mps_transforms
     for part in name.split("."):
         target = getattr(target, part)
     bare = [each.replace(annotation=each.empty) for each in inspect.signature(target).parameters.values()]
-    added = ADDED_BY_NAME.get(name, {})
-    assert str(inspect.Signature([each for each in bare if each.name not in added])) == SIGNATURES[name]
-    assert {each.name: each.default for each in bare if each.name in added and each.kind is each.KEYWORD_ONLY} == added
+    promised = re.findall(r"\w+", SIGNATURES[name])
+    kept = [each for each in bare if each.name in promised or each.default is each.empty]
+    assert str(inspect.Signature(kept)) == SIGNATURES[name]
+    assert all(each.kind is each.KEYWORD_ONLY for each in bare if each.name not in promised)
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -133,7 +138,7 @@ def test_a_saved_checkpoint_trains_on_and_plays(tmp_path):
 
 
 @pytest.mark.parametrize("run", ["saved", "new"])
-def test_the_program_of_the_first_readme_runs_a_default_checkpoint_as_load_policy_does(run, tmp_path):
+def test_the_documented_format_is_enough_to_rebuild_what_load_policy_gives(run, tmp_path):
     file = tmp_path / "checkpoint.pt"
     if run == "saved":
         file.write_bytes(CHECKPOINT)

@@ -41,7 +41,7 @@ INHERITED = {
     CastEnv: "_reset_proc_data _simple_done",
     LocalCollector: (
         "_frames _iter _ignore_rb _carrier _final_rollout _use_buffers _traj_pool _wrapped_policy _policy_output_keys "
-        "_should_use_random_frames _maybe_set_truncated"
+        "_should_use_random_frames _maybe_set_truncated _record_stepped_frames _weight_update_lock"
     ),
     SyncWorkers: "_frames _iter _traj_pool",
     Ready: "_sample _transform",
@@ -269,3 +269,8 @@ def test_torchrls_threads_are_told_from_a_users():
         executor.submit(buffer.sample).result()
     buffer.sample()
     assert jobs[:2] == [None, "ReplayBuffer._sample"]
+
+
+def test_a_tensordicts_move_takes_these_arguments():
+    names = "self device dtype non_blocking convert_to_format batch_size non_blocking_pin num_threads inplace"
+    assert list(inspect.signature(TensorDict._to).parameters)[:9] == names.split()

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torchrl
 from torchrl.collectors import Collector, MultiCollector
 from torchrl.envs import EnvBase
 
@@ -51,10 +50,8 @@ def take_backend(kwargs: dict[str, Any], env: Any) -> Backend:
         raise ValueError(f"Unknown backend={name!r}. Use 'process' or 'ray', or leave it out.")
     if name == "direct" and (sync is not None or (workers or 1) > 1):
         raise ValueError("sync= and several collectors need workers. Pass num_collectors=n, and leave backend= out.")
-    if name == "ray" and (importlib.util.find_spec("ray") is None or torchrl.__version__.startswith("0.14")):
-        raise ImportError(
-            "backend='ray' needs Ray and TorchRL 0.15. In a clone of mps-transforms: pip install '.[ray]'"
-        )
+    if name == "ray" and importlib.util.find_spec("ray") is None:
+        raise ImportError("backend='ray' needs Ray. In a clone of mps-transforms: pip install '.[ray]'")
     return Backend(name, 0 if name == "direct" else workers or 1, sync is None or sync)
 
 

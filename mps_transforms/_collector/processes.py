@@ -51,7 +51,7 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
             with contextlib.suppress(Exception) if self._exit_codes() else contextlib.nullcontext():
                 super().shutdown(timeout=timeout, raise_on_error=raise_on_error)
         finally:
-            for worker in _upstream.open_workers(self).values():  # After a failure, TorchRL 0.14 leaves some running.
+            for worker in _upstream.open_workers(self).values():  # A shutdown that fails or is interrupted leaves some.
                 worker.kill()
                 worker.join()
 
@@ -84,9 +84,6 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
         ended = self._exit_codes()
         index = min(ended, key=lambda index: ended[index] == -signal.SIGTERM, default=None)
         return None if index is None else f"Collector worker {index} died, with exit code {ended[index]}."
-
-    def _has_lost_a_worker(self) -> bool:
-        return bool(self._exit_codes())
 
     def _exit_codes(self) -> dict[int, int]:
         codes = {index: worker.exitcode for index, worker in _upstream.open_workers(self).items()}

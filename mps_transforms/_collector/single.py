@@ -129,7 +129,7 @@ class LocalCollector(CurrentCollector, Collector):
             following = loop.run(plan, start, self.frames_per_batch, actor, new_ids, columns)
         self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
         batch = columns.write()
-        _upstream.count_steps(self, batch.numel())
+        self._record_stepped_frames(batch.numel())
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 
     def path(self) -> str:

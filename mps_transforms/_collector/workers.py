@@ -61,9 +61,6 @@ class WorkersCollector(CurrentCollector):
     def _send(self, updates: dict[int, Update]) -> None:
         raise NotImplementedError
 
-    def _has_lost_a_worker(self) -> bool:
-        return False
-
     def _explained(self, error: Exception) -> str | None:
         """Which worker `error` comes from, and why."""
         raise NotImplementedError
@@ -146,8 +143,6 @@ class WorkersCollector(CurrentCollector):
         try:
             for batch in super().iterator():
                 yield batch
-                if self._has_lost_a_worker():  # TorchRL 0.14 would go on with the others.
-                    raise RuntimeError("A worker has ended.")
                 if self._outputs_changed():
                     return
                 self._publish()

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import torchrl
 
+from .. import _upstream
 from .._diagnosis.errors import add_note
 from .hook import Hook
 from .record import record
 from .start import SPAWN
 
-KNOWN = ("0.14", "0.15")
+KNOWN = "0.15"
 
 _current: Switch | None = None
 
@@ -46,10 +47,10 @@ def install() -> Switch:
         undoing that one.
     """
     global _current
-    if ".".join(torchrl.__version__.split(".")[:2]) not in KNOWN:
+    if ".".join(torchrl.__version__.split(".")[:2]) != KNOWN:
         raise RuntimeError(
-            f"install() knows TorchRL {' and '.join(KNOWN)}, and this is {torchrl.__version__}. Install one of those "
-            f"with pip install 'torchrl=={KNOWN[-1]}.*', or use mps_ready, make_collector and ready_buffer."
+            f"install() knows TorchRL {KNOWN}, and this is {torchrl.__version__}. Run pip install "
+            f"'torchrl=={KNOWN}.*', or use mps_ready, make_collector and ready_buffer."
         )
     with contextlib.ExitStack() as undo:
         if _current is None:
@@ -63,6 +64,7 @@ def install() -> Switch:
                 undo.callback(hook.apply())
             undo.callback(_forget)
             record.start()
+            _upstream.mend_downloads()
         switch = Switch(undo.pop_all())
     _current = _current or switch
     return switch

@@ -87,7 +87,7 @@ def claim_mps() -> None:
             "call mps_ready(ParallelEnv(n, make_env)) in the parent, or use the 'spawn' start method."
         )
     _mps_process = os.getpid()
-    _upstream.spare_cpu_moves_their_wait()
+    _upstream.mend_downloads()
     if threading.current_thread() is not threading.main_thread() and (job := _upstream.background_job()):
         raise RuntimeError(
             f"mps supports one thread at a time, and TorchRL runs {job} in the background. With a prefetching replay "

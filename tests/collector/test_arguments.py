@@ -96,8 +96,6 @@ def named(cases):
 
 
 def check(options, holds):
-    if "replay_write_mode" in options and "replay_write_mode" not in inspect.signature(Collector).parameters:
-        options = {"replay_buffer": buffer, "trajs_per_batch": 1}  # TorchRL 0.14's way to say it.
     options = {
         name: value() if name in ("replay_buffer", "weight_recv_schemes") else value for name, value in options.items()
     }

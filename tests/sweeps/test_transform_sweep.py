@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 import torch
-import torchrl
 from all_envs import box, custom, masked_taxi, pole, spaces
 from device import DEVICE
 from hypothesis import example, given, reject, settings
@@ -190,8 +189,7 @@ ELSEWHERE = {
     "tested below": "PinMemoryTransform Timer VIPRewardTransform",
 }
 
-BROKEN_UPSTREAM = ["MeanActionSelector"] if torchrl.__version__.startswith("0.14") else []  # On the CPU too.
-NAMES = [name for name in CASES if hasattr(T, name) and name not in BROKEN_UPSTREAM]
+NAMES = list(CASES)
 
 
 def lives():

@@ -112,7 +112,7 @@ def test_one_line_is_logged_for_each_kind_of_object(caplog):
 
 def test_an_unknown_torchrl_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torchrl, "__version__", "0.16.0")
-    with pytest.raises(RuntimeError, match=r"knows TorchRL 0.14 and 0.15, and this is 0.16.0.*pip install"):
+    with pytest.raises(RuntimeError, match=r"knows TorchRL 0.15, and this is 0.16.0.*pip install"):
         install()
     assert not is_on()
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from device import CPU, DEVICE, NAME, traffic
 from kit import Wide, assert_on, linear_policy
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from torch.utils.checkpoint import checkpoint
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -108,3 +108,39 @@ def test_a_stock_collectors_background_thread_is_refused(monkeypatch):
     buffer = ReplayBuffer(storage=LazyTensorStorage(8))
     Collector(Wide(), frames_per_batch=4, postproc=SafeDeviceCast(DEVICE), replay_buffer=buffer).start()
     assert "one thread at a time, and TorchRL runs Collector." in str(errors.get(timeout=60).exc_value)
+
+
+SLICES = {
+    "a column": lambda data: data[:, -1],
+    "a chunk": lambda data: data.chunk(2, 1)[1],
+    "every other": lambda data: data[::2],
+    "expanded": lambda data: data[:1].expand(3, 4),
+    "locked": lambda data: data[:, 1].lock_(),
+    "a lazy stack": lambda data: lazy_stack([data[:, 0], data[:, 1]]),
+}
+DOWNLOADS = {
+    "cpu": lambda data: data.cpu(),
+    "to": lambda data: data.to("cpu"),
+    "by name, with a dtype": lambda data: data.to(device=torch.device("cpu"), dtype=torch.float32),
+    "under a parent": lambda data: TensorDict(part=data).cpu()["part"],
+}
+
+
+@pytest.mark.parametrize("download", DOWNLOADS)
+@pytest.mark.parametrize("part", SLICES)
+def test_a_slice_of_a_batch_comes_down_right_in_one_wait(part, download):
+    data = TensorDict(x=torch.rand(3, 4, 2), next={"reward": torch.rand(3, 4, 1)}, batch_size=[3, 4])
+    there = SLICES[part](SafeDeviceCast(DEVICE)(data))
+    with traffic() as spent:
+        back = DOWNLOADS[download](there)
+    assert (back == SLICES[part](data)).all() and spent["waits"] <= 1
+    assert type(back) is type(there) and back.is_locked == there.is_locked
+
+
+def test_so_does_one_that_moves_in_place_or_for_a_block():
+    data = TensorDict(x=torch.rand(3, 4), batch_size=[3, 4])
+    first, second = (SafeDeviceCast(DEVICE)(data)[:, index] for index in (0, 1))
+    with second.to("cpu") as here:
+        here["y"] = here["x"] * 2
+    assert first.to("cpu", inplace=True) is first and first["x"].equal(data["x"][:, 0])
+    assert second["y"].device == DEVICE and second["y"].cpu().equal(2 * data["x"][:, 1])
