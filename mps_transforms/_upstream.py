@@ -13,7 +13,7 @@ import re
 import sys
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from types import FrameType
 from typing import Any
@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state 
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torchrl.data import ReplayBuffer
+from torchrl.data.tensor_specs import ContinuousBox
 from torchrl.envs import EnvBase, ParallelEnv, TrajCounter, Transform, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.common import _EnvWrapper
@@ -37,7 +38,7 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in a module's `__dict__` whose entries users write as attributes."""
 
 TENSORDICT_CACHES = ("_cache", "_last_op", "__lock_parents_weakrefs")
-"""What a tensordict leaves out of a pickle. A copy that shared these would answer with its original's tensors."""
+"""What a tensordict leaves out of a pickle. The first holds answers that go stale when its entries change."""
 
 
 def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: torch.device | None) -> TensorDict:
@@ -93,6 +94,12 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def limits_of(spec: Any) -> tuple[tuple[str, torch.Tensor | None], ...]:
+    """The mask or the bounds that `spec` holds. The public `low` and `high` of a batched spec are new at each read."""
+    space = spec.space
+    return (("low", space._low), ("high", space._high)) if type(space) is ContinuousBox else (("mask", spec.mask),)
+
+
 def holder(transform: Transform) -> Transform | EnvBase | None:
     """The `Compose` or env that directly holds `transform`. The public `container` skips every `Compose`."""
     reference = transform.__dict__["_container"]
@@ -111,6 +118,11 @@ def set_stack(env: EnvBase, stack: Transform) -> None:
     env.empty_cache()
 
 
+def has_input_spec(env: EnvBase) -> bool:
+    """Whether a `TransformedEnv` has made its input spec, which it does when it is first asked."""
+    return vars(env).get("_input_spec") is not None
+
+
 def wraps_a_library(env: EnvBase) -> bool:
     """Whether `env` adapts another library's simulator. Those adapters share no public base class."""
     return isinstance(env, _EnvWrapper)
@@ -126,6 +138,16 @@ def takes_arrays(env: EnvBase) -> bool:
     return env._convert_actions_to_numpy and not vars(env).get("_torchrl_native_autoreset")
 
 
+def set_wrapped(env: EnvBase, inner: Any) -> None:
+    """Have `env` adapt `inner`, whose spaces give the same specs."""
+    env._env = inner
+
+
+def render_options(pool: Any) -> dict[str, Any]:
+    """What `envpool.make` has set on `pool` beside its config."""
+    return {name: value for name, value in vars(pool).items() if name.startswith("_render_")}
+
+
 def members_of(env: BatchedEnvBase) -> list[EnvBase]:
     """The envs of a `SerialEnv`, which it makes when it starts."""
     if env.is_closed:
@@ -138,9 +160,8 @@ def last_resets(env: BatchedEnvBase) -> TensorDictBase | None:
     return env.shared_tensordict_parent if env._use_buffers and env._single_task else None
 
 
-def method_of(transform: Transform, role: str) -> Any:
-    """What an env calls for a `"step"`, for a `"reset"`, or for the `"inverse"` of its input."""
-    return {"step": transform._step, "reset": transform._reset, "inverse": transform._inv_call}[role]
+TRANSFORM_METHODS = {"step": "_step", "reset": "_reset", "inverse": "_inv_call"}
+"""What an env calls on a transform for a step, for a reset, and to invert its input."""
 
 
 def batch_options(env: BatchedEnvBase) -> dict[str, Any]:
@@ -305,15 +326,13 @@ def dispatch_table() -> str:
     return resources.files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text("utf-8")
 
 
-def tensor_tables(module: torch.nn.Module) -> tuple[dict, dict]:
-    """The dicts that hold a module's own parameters and buffers."""
-    return module._parameters, module._buffers
+GLOBAL_HOOKS = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
+"""The tables of what runs around the `forward` of every module."""
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether anything runs before or after the `forward` of `module`."""
-    everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
-    return any((module._forward_hooks, module._forward_pre_hooks, *everywhere, module._compiled_call_impl))
+    return any((module._forward_hooks, module._forward_pre_hooks, *GLOBAL_HOOKS, module._compiled_call_impl))
 
 
 def parts_of(sequence: Any) -> list[Any]:
@@ -337,6 +356,23 @@ def calls_by_position(wrapper: Any) -> bool:
 def has_own_generator(sampler: Any) -> bool:
     """Whether a probabilistic module swaps the global random generator for another while it samples."""
     return any(getattr(sampler, name, None) is not None for name in ("_generator", "_generator_key"))
+
+
+def update_policy_by_call(evaluator: Any) -> None:
+    """Have an `Evaluator` take a function as the policy's weights, and call it on the thread that evaluates."""
+    backend: Any = weakref.proxy(evaluator._backend)
+    stock = type(evaluator._backend)._load_weights
+
+    def load_weights(weights: dict[str, Any], direct: bool = False) -> None:
+        backend._policy = weights.pop("policy")()
+        stock(backend, weights, direct)
+
+    backend._load_weights = load_weights
+
+
+def between_inferences(collector: Any, update: Callable[[], Any]) -> None:
+    """Call `update` while the inference thread of an `AsyncBatchedCollector` doesn't use the policy."""
+    collector._server.update_model(lambda model: update())
 
 
 def trajectory_counter(collector: Any) -> tuple[Any, torch.Tensor]:

@@ -8,7 +8,7 @@ from device import COUNTERS, CPU, DEVICE
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
-from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, GymEnv
 from torchrl.modules import ProbabilisticActor, TanhNormal
 
@@ -57,6 +57,33 @@ class Wide(EnvBase):
         if self.steps == self.fail_at:
             raise ZeroDivisionError("the simulator fell over")
         return self._observe(tensordict["action"].item()).set("reward", torch.tensor([0.1], dtype=torch.float64))
+
+    def _set_seed(self, seed):
+        pass
+
+
+class Turns(EnvBase):
+    """One action of four is legal, another at each step. As PettingZoo does, it writes the mask into its own spec."""
+
+    def __init__(self, kind=Categorical, writes=True):
+        super().__init__()
+        self.observation_spec = Composite(
+            observation=Unbounded(1, dtype=torch.float64), action_mask=Binary(4, dtype=torch.bool)
+        )
+        self.reward_spec = Unbounded(1)
+        self.action_spec, self.writes, self.turn = kind(4), writes, 0
+
+    def _reset(self, tensordict):
+        self.turn = (self.turn + 1) % 4
+        mask = torch.arange(4) == self.turn
+        if self.writes:
+            self.action_spec.update_mask(mask)
+        return TensorDict(observation=torch.rand(1, dtype=torch.float64), action_mask=mask)
+
+    def _step(self, tensordict):
+        action = tensordict["action"]
+        assert (action.long().argmax() if action.ndim else action) == self.turn, "illegal move"
+        return self._reset(None).update({"reward": torch.ones(1), "done": torch.tensor([self.turn == 0])})
 
     def _set_seed(self, seed):
         pass

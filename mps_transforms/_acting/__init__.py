@@ -1,1 +1,1 @@
-"""What acts: a CPU copy of the policy, in this process or another, and the env as that copy sees it."""
+"""What acts: the policy, lent to the CPU or copied for a worker or a thread, and the env as it sees it."""

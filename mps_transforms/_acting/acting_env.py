@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from .. import _upstream
 from .._builder.adoption import as_transforms, place
+from .._builder.gymnasium_envs import count_from_zero
 from .._builder.mps_ready import mps_ready
 from .._builder.pipeline import Pipeline
 from .._builder.ready_env import ReadyEnv
-from .._builder.simulator import is_misplaced, unwrap
+from .._builder.simulator import enters_publicly, is_misplaced, unwrap
 from .._builder.state import load_state, state_of
 from .._transfer.devices import CPU, DeviceLike, is_on_device
 from .._transfer.simulator_side import home_of
+from .._transfer.twins import link_action_specs
 from .._transforms.casts import DeviceCast, cast_to
+from .loan import Loan
 
 _open: weakref.WeakSet[ActingEnv] = weakref.WeakSet()
 
@@ -32,6 +36,7 @@ def usable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
         uncalibrated = any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in transforms)
         in_order = not (elsewhere or uncalibrated or is_misplaced(simulator)) and home_of(env) == CPU
         if in_order and not any(map(is_on_device, env.transform.parameters())):
+            count_from_zero(simulator)
             return env
     return env if isinstance(env, ReadyEnv) else mps_ready(env, device=device)
 
@@ -39,7 +44,7 @@ def usable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
 def split_at_cast(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
     """The transforms of `env` before its cast, and those after it."""
     transforms = unwrap(env)[1]
-    index = transforms.index(env.transform.cast) if isinstance(env, ReadyEnv) else len(transforms)
+    index = transforms.index(env.transform.cast) if isinstance(env, ReadyEnv) and transforms else len(transforms)
     return transforms[:index], transforms[index + 1 :]
 
 
@@ -50,6 +55,9 @@ class ActingEnv(ReadyEnv):
     `owner` keeps working between batches.
     """
 
+    base_env: EnvBase
+    around_steps: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+
     def __init__(self, owner: TransformedEnv, device: torch.device = CPU, keys: list[NestedKey] | None = None) -> None:
         simulator, after = unwrap(owner)[0], split_at_cast(owner)[1]
         if after and device == CPU:
@@ -57,30 +65,52 @@ class ActingEnv(ReadyEnv):
                 f"{type(after[0]).__name__} runs on the device, after the cast, so the actor must be there too. "
                 "Pass act_on='device' and use no workers, or keep that transform on the CPU."
             )
-        if device == CPU:  # A keyed cast leaves the data without a device, which spares the collector a `to` a step.
-            keys = [] if home_of(simulator) == CPU else None
         super().__init__(simulator, Pipeline())
-        cast = cast_to(device, None if after else keys)
-        self.__dict__.update(owner=owner, _own=[cast], _borrowed=None, _holders=[])
+        self.__dict__.update(owner=owner, _side=(device, None if after else keys), _borrowed=None, _holders=[])
+        self.__dict__["_own"] = [self._cast_for(simulator)]
         self._follow_owner()
         _open.add(self)
+
+    def _cast_for(self, simulator: EnvBase) -> DeviceCast:
+        device, keys = self._side
+        if device == CPU:  # A keyed cast leaves the data without a device, which spares the collector a `to` a step.
+            keys = [] if home_of(simulator) == CPU else None
+        return cast_to(device, keys)
 
     def borrow(self) -> None:
         """Until `give_back`, the owner's transforms see this env's specs, as action masks and counters need to."""
         self.give_back()
         self._follow_owner()
+        link_action_specs(self.owner)
         self._holders.extend([(transform, _upstream.holder(transform)) for transform in self._borrowed])
         for transform in self._borrowed:
             _upstream.set_holder(transform, self.transform)
 
+    def share_policy(self, loan: Loan) -> None:
+        """Until `give_back`, the simulator and the transforms may use the lent policy on the device too."""
+        self.__dict__["around_steps"] = loan.shared_with(unwrap(self))
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        with self.around_steps:
+            return super().step_and_maybe_reset(tensordict)
+
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        with self.around_steps:
+            return super().reset(tensordict, **kwargs)
+
     def give_back(self) -> None:
-        """Undo `borrow`, or as much of it as took place."""
+        """Undo `borrow` and `share_policy`, or as much of them as took place."""
+        self.__dict__.pop("around_steps", None)
         for transform, holder in self._holders:
             _upstream.set_holder(transform, holder)
         self._holders.clear()
 
     def _follow_owner(self) -> None:
         before, after = split_at_cast(self.owner)
+        self.transform.enters_publicly = enters_publicly(self.owner)
+        if (simulator := unwrap(self.owner)[0]) is not self.base_env:  # The owner has gained or lost steps of its own.
+            self._own[-1], self.base_env = self._cast_for(simulator), simulator
+            self.__dict__.update(base_env=simulator, _borrowed=None)
         if self._borrowed != before + after:
             self.transform.hold([*before, *self._own, *after], self._own)
             self.__dict__["_borrowed"] = before + after

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import gc
 import logging
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -22,6 +23,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
 from .. import _upstream
+from .._transfer.users_code import is_users
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype})
 MEMBERS = ()
@@ -34,6 +36,7 @@ _OPAQUE = (
     *(type, Enum, types.ModuleType, types.FunctionType, types.GeneratorType, types.FrameType, logging.Logger),
     *(Tensor, EnvBase, BaseCollector, ReplayBuffer, torch.optim.Optimizer),
 )
+_WITH_CODE = (types.FunctionType, EnvBase)
 _IMMUTABLE_TYPE = 1 << 8  # A flag of every type that is written in C.
 _per_type: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(maxsize=1024)
 
@@ -93,7 +96,8 @@ def fill(node: Any, new: dict[Any, Any]) -> None:
                 slot.__delete__(node)
     if cls.__dictoffset__:
         (own := object.__getattribute__(node, "__dict__")).update(attributes)
-        for name in own.keys() - attributes.keys():
+        lasting = _upstream.TENSORDICT_CACHES[1:] if isinstance(node, TensorDictBase) else ()
+        for name in own.keys() - attributes.keys() - {*lasting}:
             del own[name]
     if (base := base_of(cls)) in _MAPPINGS:
         items = {name[0]: value for name, value in new.items() if type(name) is tuple}
@@ -106,39 +110,83 @@ def fill(node: Any, new: dict[Any, Any]) -> None:
         (set.update if base is set else base.extend)(node, new[MEMBERS])
 
 
-def reaches(root: Any, wanted: Callable[[type, list[Any]], bool]) -> bool:
+def reaches(root: Any, wanted: Callable[[type, list[Any]], bool], through_code: bool = False) -> bool:
     """Whether `root` leads to an object for which `wanted` holds. That is asked of many of one type at once."""
     if (found := wanted(type(root), [root])) or (type(root) in COLLECTIONS and not root):
         return found  # Most of what a module holds is a tensor, a module or an empty table of hooks.
-    return any(wanted(cls, group) for _, groups in levels(root) for cls, group in groups.items())
+    return any(wanted(cls, group) for _, groups in levels(root, through_code) for cls, group in groups.items())
 
 
-def levels(root: Any, unopened: Container[int] = ()) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
-    """What `root` leads to, nearest first: each level in its order, and by type less the ids in `unopened`.
+def levels(root: Any, through_code: bool = False) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
+    """What `root` leads to, nearest first: each level in its order, and by type.
 
-    The garbage collector lists the references, so any kind of object is searched, and a long history quickly.
+    `through_code` goes on to what the user's functions and methods name, and into envs.
     """
     level, seen = [root], set[int]()
     while level:
-        groups = defaultdict(list)
-        for node in level:
-            if not unopened or id(node) not in unopened:
-                groups[type(node)].append(node)
+        groups = defaultdict[type, list[Any]](list)
+        deque(map(list.append, map(groups.__getitem__, map(type, level)), level), maxlen=0)  # A loop that runs in C.
         yield level, groups
         level = []
         for cls, group in groups.items():
-            if cls in ATOMS or is_opaque(cls):
+            if cls in ATOMS or (is_opaque(cls) and not (through_code and issubclass(cls, _WITH_CODE))):
                 continue
-            if cls is np.ndarray:
-                group = [array for array in group if array.dtype.hasobject]
-            fresh = {id(node): node for node in group if id(node) not in seen}
+            fresh = dict(zip(map(id, group), group, strict=True))
+            for key in seen.intersection(fresh):
+                del fresh[key]
             seen.update(fresh)
-            if cls is np.ndarray:
-                level += [member for array in fresh.values() for member in array.flat]
-            elif cls is weakref.ref:  # Recurrent layers watch their weights through these, and hooks their modules.
-                level += [held for ref in fresh.values() if isinstance(held := ref(), Tensor | nn.Module | dict)]
+            if cls is types.FunctionType:
+                level += [named for function in filter(is_users, fresh.values()) for named in named_by(function)]
+            elif through_code:
+                level += [*gc.get_referents(*fresh.values()), *(methods_of(cls) if fresh and is_users(cls) else ())]
             else:
-                level += gc.get_referents(*fresh.values())
+                level += referents(cls, list(fresh.values()))
+
+
+def referents(cls: type, group: list[Any]) -> list[Any]:
+    """What `group` holds. The garbage collector lists that for any kind of object, and for a long history quickly."""
+    if cls is np.ndarray:
+        return [member for array in group if array.dtype.hasobject for member in array.flat]
+    if cls is weakref.ref:  # Recurrent layers watch their weights through these, and hooks their modules.
+        return [held for ref in group if isinstance(held := ref(), Tensor | nn.Module | dict)]
+    return [] if is_opaque(cls) else gc.get_referents(*group)
+
+
+def methods_of(cls: type) -> Iterator[types.FunctionType]:
+    """The methods that the user has given `cls`, less `__init__`, which has had its say."""
+    for base in filter(is_users, cls.__mro__):
+        members = vars(base).items()
+        yield from (each for name, each in members if type(each) is types.FunctionType and name != "__init__")
+
+
+def named_by(function: types.FunctionType) -> Iterator[Any]:
+    """The defaults of `function`, its closure, its texts, and the globals that it reads."""
+    yield function.__defaults__, function.__kwdefaults__
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            yield cell.cell_contents
+    yield _words_in(function.__code__)[2]
+    yield from (table[name] for table, name in globals_of(function))
+
+
+def globals_of(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
+    """The table and the name of each global that `function` reads, also in the user's modules: `config.device`."""
+    names, attributes, _ = _words_in(function.__code__)
+    for name in names & function.__globals__.keys():
+        yield function.__globals__, name
+        if type(module := function.__globals__[name]) is types.ModuleType and is_users(module.__name__):
+            yield from ((vars(module), each) for each in attributes & vars(module).keys())
+
+
+@functools.lru_cache(maxsize=4096)
+def _words_in(code: types.CodeType) -> tuple[set[str], set[str], list[str]]:
+    """The globals that `code` and the functions in it load, all their other names, and their texts."""
+    codes = [code]
+    for each in codes:
+        codes += [inner for inner in each.co_consts if type(inner) is types.CodeType]
+    loaded = {step.argval for each in codes for step in dis.get_instructions(each) if step.opname == "LOAD_GLOBAL"}
+    texts = [constant for each in codes for constant in each.co_consts if type(constant) is str]
+    return loaded, {name for each in codes for name in each.co_names}, texts
 
 
 @_per_type

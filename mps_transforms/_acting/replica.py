@@ -1,4 +1,4 @@
-"""Bringing objects to the state of a snapshot. It serves the actor, the user's policy and a worker alike."""
+"""Bringing objects to the state of a snapshot. That keeps the policy of a worker or of a thread current."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW, move
 from . import object_graph as graph
-from .snapshot import Link, Node, Pickled, Place, Shared, Snapshot, View, bytes_of, layout_of
+from .snapshot import Link, Node, Pickled, Place, Shared, Snapshot, View, bytes_of, layout_of, place_like
 
 
 def write(
@@ -29,11 +29,9 @@ def write(
     return torch.inference_mode(False)(run)() if torch.is_inference_mode_enabled() else run()
 
 
-def write_memory(objects: dict[int, Any], snapshot: Snapshot, since: Snapshot | None = None) -> None:
-    """As `write`, for objects that differ from `snapshot` only in the values of their tensors."""
-    writer = _Writer(objects, snapshot, since or Snapshot(), CPU)
-    writer.write_memory()
-    writer.count_versions()
+def unpickle(data: bytes, links: list[Any]) -> Any:
+    """The object in `data`, which refers to `links` by their index."""
+    return _LinkedUnpickler(data, links).load()
 
 
 class _Writer:
@@ -43,20 +41,20 @@ class _Writer:
         self.rewritten: set[int] = set()
 
     def run(self) -> Any:
-        self.write_memory()
+        self._write_memory()
         root = self._resolve(self.snapshot.root)
         for key in self.snapshot.parts:
             self._object(key)
-        self.count_versions()
+        self._count_versions()
         return root
 
-    def count_versions(self) -> None:
+    def _count_versions(self) -> None:
         """A cache of what the copy's weights gave may go by their versions. On the device, that would break a graph."""
         for key, part in self.snapshot.parts.items() if self.rewritten else ():
             if type(part) is View and part.memory.key in self.rewritten and self.objects[key].is_cpu:
                 torch.autograd.graph.increment_version(self.objects[key])
 
-    def write_memory(self) -> None:
+    def _write_memory(self) -> None:
         changed: dict[torch.device, dict[int, Tensor]] = {}
         for key, values in self.snapshot.memory.items():
             storage = self.objects.get(key)
@@ -158,13 +156,10 @@ class _Writer:
         return self.since.shared[name] if type(name) is Shared else name
 
     def _unpickle(self, part: Pickled) -> Any:
-        return _LinkedUnpickler(part.data, [self._resolve(link) for link in part.links]).load()
+        return unpickle(part.data, [self._resolve(link) for link in part.links])
 
     def _place(self, key: int, part: Place) -> str | torch.device:
-        if key in self.objects:
-            return self.objects[key]
-        # A new object, by whose identity a reader tells it from any other mention of this device.
-        return "".join(list(str(self.device))) if part.cls is str else torch.device(str(self.device))
+        return self.objects.get(key) or place_like(part.cls, self.device)
 
 
 class _LinkedUnpickler(pickle.Unpickler):

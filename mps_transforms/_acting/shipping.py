@@ -6,8 +6,9 @@ import functools
 import io
 import pickle
 import types
-import warnings
 import weakref
+from multiprocessing.sharedctypes import SynchronizedBase
+from multiprocessing.synchronize import SemLock
 from typing import Any
 
 import cloudpickle
@@ -18,14 +19,14 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
 
-from .. import _upstream
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import move
 from . import object_graph as graph
-from .actor import uses_device
-from .fingerprint import Contents
-from .replica import write
-from .snapshot import BULK, Link, Pickled, Reader, Snapshot, is_dense
+from .fingerprint import Fingerprint
+from .loan import uses_device
+from .outside import OutsideValues
+from .replica import unpickle, write
+from .snapshot import BULK, Pickled, Reader, Snapshot, is_dense
 
 _BY_TABLE = frozenset(cloudpickle.Pickler.dispatch_table)  # Types that cloudpickle has its own way for.
 
@@ -35,13 +36,14 @@ class Sender:
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
-        self._bulk: dict[int, tuple[Contents, Pickled]] = {}
+        self._bulk: dict[int, tuple[Fingerprint, Pickled]] = {}
+        self._outside = OutsideValues()
 
     def pack(self, policy: Any) -> bytes:
         """`policy` as it is now, after one wait."""
-        reader = _ShippingReader(self._objects, self._bulk)
+        reader, outside = _ShippingReader(self._objects, self._bulk), self._outside.of(policy)
         try:
-            snapshot = reader.read(policy)
+            snapshot = reader.read((policy, outside))
         except (TypeError, ValueError, AttributeError, NotImplementedError, pickle.PicklingError) as error:
             raise _unsendable("policy", error) from error
         self._objects, self._bulk = reader.objects, reader.bulk
@@ -49,61 +51,55 @@ class Sender:
 
 
 class Receiver:
-    """A worker's copy of the policy. It takes all parameters and buffers, and of the rest what the parent has changed.
+    """A worker's copy of the policy. It takes what the parent has changed, and nothing else.
 
     So a counter, a recurrent state or a random generator in the policy goes on from batch to batch, as in one process.
     """
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
-        self._last = Snapshot()
+        self._last, self._outside = Snapshot(), OutsideValues()
 
     def unpack(self, packed: bytes) -> Any:
         """The copy, brought up to date."""
         snapshot: Snapshot = pickle.loads(packed)
-        for key in snapshot.weights:
-            self._last.parts.pop(key, None)
-            self._last.memory.pop(key, None)
-        policy = write(self._objects, snapshot, self._last)
+        policy, outside = write(self._objects, snapshot, self._last)
+        self._outside.take(outside)
         self._objects = {key: self._objects[key] for key in (*snapshot.parts, *snapshot.memory)}
         self._last = snapshot
         return policy
 
 
-class Relay:
-    """Passes a policy from the thread that may use the device to one that may not."""
-
-    def __init__(self, policy: Any) -> None:
-        self._sender, self._receiver = Sender(), Receiver()
-        self._taken, self._copy = b"", None
-        self.post(policy)
-
-    def post(self, policy: Any) -> None:
-        """Leave `policy` as it is now for the other thread."""
-        self._posted = self._sender.pack(policy)
-
-    def latest(self) -> Any:
-        """The copy on the CPU, as it was last posted."""
-        if (posted := self._posted) is not self._taken:
-            self._copy, self._taken = self._receiver.unpack(posted), posted
-        return self._copy
-
-
-def dumps(value: Any, what: str) -> bytes:
-    """`value` pickled for a worker, which gets on the CPU whatever is on the device."""
+def dumps(value: Any, what: str, by_value: bool = False) -> bytes:
+    """`value` pickled for a worker, which gets on the CPU whatever is on the device. Bytes `by_value` compare."""
     try:
-        return _HostPickler.dumps(value)
+        return (_ValuePickler if by_value else _HostPickler).dumps(value)
     except Exception as error:
         raise _unsendable(what, error) from error
+
+
+class Parcel:
+    """What `dumps` gives. With `keeps_shared`, shared memory and locks stay outside, for `multiprocessing` to pass."""
+
+    def __init__(self, value: Any, what: str, keeps_shared: bool) -> None:
+        pickler = _SharingPickler(file := io.BytesIO()) if keeps_shared else _HostPickler(file := io.BytesIO())
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            raise _unsendable(what, error) from error
+        self._data, self._shared = file.getvalue(), getattr(pickler, "shared", [])
+
+    def open(self) -> Any:
+        return unpickle(self._data, self._shared)
 
 
 class _ShippingReader(Reader):
     """Shares nothing, and leaves out what an object's own `__getstate__` leaves out."""
 
-    def __init__(self, earlier: dict[int, Any], earlier_bulk: dict[int, tuple[Contents, Pickled]]) -> None:
+    def __init__(self, earlier: dict[int, Any], earlier_bulk: dict[int, tuple[Fingerprint, Pickled]]) -> None:
         super().__init__(earlier)
         self._earlier_bulk = earlier_bulk
-        self.bulk: dict[int, tuple[Contents, Pickled]] = {}
+        self.bulk: dict[int, tuple[Fingerprint, Pickled]] = {}
 
     def shares(self, value: Any) -> bool:
         return False
@@ -113,13 +109,10 @@ class _ShippingReader(Reader):
             return self.add_whole(value, self._pickled_bulk(value))
         if _is_self_contained(value):
             return self.add_whole(value, Pickled(_ValuePickler.dumps(value), ()))
-        if isinstance(value, types.FunctionType):
-            _warn_of_global_networks(value)
-        link = super().copy(value)
-        if isinstance(value, nn.Module) and not graph.is_opaque(type(value)):
-            for table in _upstream.tensor_tables(value):
-                self._mark_weights(table, *table.values())
-        return link
+        return super().copy(value)
+
+    def pickled(self, value: Any) -> Any:
+        return self.pickled_or_refused(value)
 
     def state_of(self, value: Any) -> dict[Any, Any] | None:
         cls = type(value)
@@ -140,16 +133,9 @@ class _ShippingReader(Reader):
     def _pickled_bulk(self, value: Any) -> Pickled:
         known = self._earlier_bulk.get(id(value))
         if known is None or not known[0].holds():
-            known = Contents(value), Pickled(_ValuePickler.dumps(value), ())
+            known = Fingerprint(value), Pickled(_ValuePickler.dumps(value), ())
         self.bulk[id(value)] = known
         return known[1]
-
-    def _mark_weights(self, *values: Any) -> None:
-        for value in values:
-            if self.is_known(value) and type(link := self.encode(value)) is Link:
-                self.snapshot.weights.add(link.key)
-                if is_dense(value):
-                    self.snapshot.weights.add(self.encode(value.untyped_storage()).key)
 
 
 def _has_own_state(value: Any) -> bool:
@@ -162,18 +148,6 @@ def _has_own_state(value: Any) -> bool:
     if type(value).__getstate__ in unusable or is_tensor_collection(value):
         return False
     return not (isinstance(value, nn.Module) and is_parametrized(value))
-
-
-def _warn_of_global_networks(function: types.FunctionType) -> None:
-    """A function that can be imported is sent by its name, and finds the globals of the worker's own import."""
-    if function.__module__ != "__main__" and "<" not in function.__qualname__:
-        for name in function.__code__.co_names:
-            if isinstance(function.__globals__.get(name), nn.Module):
-                warnings.warn(
-                    f"{function.__module__}.{function.__qualname__} uses the global network {name!r}, of which each "
-                    "worker has its own, so workers miss its training. Make it an attribute of the policy.",
-                    stacklevel=1,
-                )
 
 
 def _is_bulk(value: Any) -> bool:
@@ -209,6 +183,20 @@ class _HostPickler(cloudpickle.Pickler):
         if isinstance(value, torch.Generator) and value.device.type != "cpu":
             raise ValueError(f"it refers to a generator on {value.device}")
         return super().reducer_override(value)
+
+
+class _SharingPickler(_HostPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.shared: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, SemLock | SynchronizedBase) or (
+            type(value) is Tensor and value.is_cpu and value.is_shared()
+        ):
+            self.shared.append(value)
+            return len(self.shared) - 1
+        return None
 
 
 class _ValuePickler(_HostPickler):

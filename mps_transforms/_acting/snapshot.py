@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _upstream
-from .._transfer.devices import CPU, is_on_device
+from .._transfer.devices import CPU
 from .._transfer.tensors import move
 from . import object_graph as graph
 
@@ -85,7 +85,6 @@ class Snapshot:
     parts: dict[int, Node | View | Pickled | Place] = field(default_factory=dict)
     memory: dict[int, np.ndarray] = field(default_factory=dict)  # The bytes of each storage.
     shared: dict[int, Any] = field(default_factory=dict)  # By id.
-    weights: set[int] = field(default_factory=set)  # The keys of all that makes up parameters and buffers.
 
 
 class Reader:
@@ -93,13 +92,11 @@ class Reader:
 
     Attributes:
         objects: By key, the objects that were read. The next reader is given them, and keeps their keys.
-        device: Where the first tensor that isn't on the CPU was.
     """
 
     def __init__(self, earlier: dict[int, Any]) -> None:
         self.snapshot = Snapshot()
         self.objects: dict[int, Any] = {}
-        self.device: torch.device | None = None
         self._keys = {id(value): key for key, value in earlier.items()}
         self._links: dict[int, Link] = {}
         self._memory: list[int] = []
@@ -116,13 +113,7 @@ class Reader:
 
     def is_place(self, value: str | torch.device, name: Any) -> bool:
         """Whether `value`, the entry `name`, says that something is on the device."""
-        if isinstance(value, str):
-            return value in DEVICE_NAMES and "device" in str(name)
-        return value.type in ("mps", "cuda")
-
-    def is_known(self, value: Any) -> bool:
-        """Whether this snapshot or the one before has met `value`."""
-        return id(value) in self._keys
+        return names_the_device(value, name)
 
     def encode(self, value: Any, name: Any = None) -> Any:
         """What stands for `value` in the snapshot."""
@@ -158,7 +149,7 @@ class Reader:
             if type(table := state.get(name)) is dict and id(table) not in self._links:
                 self.copy(table)
         maxlen = value.maxlen if isinstance(value, deque) else None
-        entries = self.encode_entries(link.key, state)
+        entries = self._entries(state)
         self.snapshot.parts[link.key] = Node(self.encode(type(value)), entries, maxlen, self.by_protocol(value))
         return link
 
@@ -169,12 +160,18 @@ class Reader:
     def by_protocol(self, value: Any) -> bool:
         return False
 
-    def encode_entries(self, key: int, state: dict[Any, Any]) -> dict[Any, Any]:
+    def _entries(self, state: dict[Any, Any]) -> dict[Any, Any]:
         encode = self.encode
         return {name if type(name) is str else encode(name): encode(value, name) for name, value in state.items()}
 
     def pickled(self, value: Any) -> Any:
-        """A link to `value` as a whole."""
+        """A link to `value` as a whole. What Python can't copy is shared."""
+        try:
+            return self.pickled_or_refused(value)
+        except (TypeError, ValueError):
+            return self.share(value)
+
+    def pickled_or_refused(self, value: Any) -> Link:
         if isinstance(value, functools.partial):  # Its keywords may name the device.
             self.encode(value.keywords)
         elif type(value) is weakref.ref:  # A referent inside the pickle would die at once.
@@ -205,11 +202,9 @@ class Reader:
         link, storage = self.link(tensor), tensor.untyped_storage()
         memory = self.link(storage, storage.nbytes())
         self._memory.append(memory.key)
-        if is_on_device(tensor):
-            self.device = self.device or tensor.device
         self.snapshot.parts[link.key] = View(
             self.encode(type(tensor)),
-            self.encode_entries(link.key, vars(tensor)) if vars(tensor) else {},
+            self._entries(vars(tensor)) if vars(tensor) else {},
             *(memory, tensor.dtype, layout_of(tensor), tensor.is_conj(), tensor.requires_grad and tensor.is_leaf),
         )
         return link
@@ -233,6 +228,18 @@ class _LinkingPickler(cloudpickle.Pickler):
         if type(value) is weakref.ref:
             return weakref.ref, (set() if value() is None else value(),)
         return super().reducer_override(value)
+
+
+def names_the_device(value: Any, name: Any) -> bool:
+    """Whether `value`, the entry `name`, is an accelerator or the name of one."""
+    if type(value) is str:
+        return value in DEVICE_NAMES and "device" in str(name)
+    return type(value) is torch.device and value.type in ("mps", "cuda")
+
+
+def place_like(cls: type, device: torch.device) -> str | torch.device:
+    """`device` as a new object of `cls`, whose identity tells it from any other mention of that device."""
+    return "".join(list(str(device))) if cls is str else torch.device(str(device))
 
 
 def read_memory(storages: dict[int, torch.UntypedStorage]) -> dict[int, np.ndarray]:

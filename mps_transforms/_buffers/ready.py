@@ -12,9 +12,9 @@ from tensordict import TensorDictBase
 from torchrl.data import PrioritizedSampler, RayReplayBuffer, RemoteTensorDictReplayBuffer, ReplayBuffer
 
 from .. import _upstream
-from .._acting.mentions import is_users
 from .._transfer.mixing import mixed
 from .._transfer.pytrees import accelerator_of, brought_down
+from .._transfer.users_code import is_users
 from .._transforms.stack import flatten
 from .route import Route
 from .storage import bring_down, follows_its_data, stored_on

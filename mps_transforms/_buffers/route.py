@@ -8,11 +8,12 @@ import torch
 from torchrl.envs import DeviceCastTransform, Transform
 
 from .. import _upstream
-from .._acting.actor import uses_device
-from .._acting.mentions import code_mentions_mps, is_users
+from .._acting.loan import uses_device
+from .._acting.mentions import code_mentions_mps
 from .._transfer.devices import CPU, resolve_device
 from .._transfer.pytrees import accelerator_of, sent, tensors_in
 from .._transfer.tensors import keep_until_wait
+from .._transfer.users_code import is_users
 from .._transforms.casts import DeviceCast, SafeDeviceCast
 
 
@@ -30,6 +31,7 @@ class Route:
         self.early = 0
         self._transforms: list[Transform] = []
         self._tried = False
+        self._ahead = 0  # How many late transforms the sample that is on its way has been through.
 
     def follow(self, transforms: list[Transform]) -> None:
         """Take the buffer's transforms of this moment."""
@@ -48,11 +50,10 @@ class Route:
     def __call__(self, data: Any) -> Any:
         """Run the early transforms. TorchRL reads a first sample itself, which shows if one reaches the device."""
         for index, transform in enumerate(self._transforms[: self.early]):
-            result = transform(data)
-            if not self._tried and accelerator_of(result) is not None:
-                self.early = index
+            data = transform(data)
+            if not self._tried and accelerator_of(data) is not None:
+                self.early, self._ahead = index, 1
                 break
-            data = result
         self._tried = True
         return data
 
@@ -62,7 +63,9 @@ class Route:
 
     def finish(self, data: Any, info: Any = None) -> tuple[Any, Any]:
         """A sample that has been read, and its indices and weights, as the learner gets them."""
-        late, start = self._transforms[self.early :], self.declared
+        late, start = self._transforms[self.early + self._ahead :], self.declared
+        if self._ahead:
+            start, self._ahead = accelerator_of(data), 0
         if late and _moves_everything(late[0]):
             start, late = resolve_device(late[0].device), late[1:]
         elif late and uses_device(late[0].clone()):

@@ -15,6 +15,7 @@ from torchrl.envs import Compose, Transform
 from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import NARROW
+from .._transfer.users_code import is_stock_class
 from .._transforms.norm import ObservationNorm
 from .._transforms.stack import env_of, flatten, unshare_lazy_buffers
 
@@ -69,7 +70,7 @@ def release(transforms: list[Transform], undo: contextlib.ExitStack) -> None:
 
 def place(transform: Transform, device: torch.device) -> None:
     """Put the state of `transform` on `device`. A stock normaliser becomes ours and stays the same object."""
-    if type(transform) is envs.ObservationNorm:
+    if type(transform) is envs.ObservationNorm and is_stock_class(envs.ObservationNorm):
         transform.__class__ = ObservationNorm
         transform.standard_normal = transform.standard_normal.to(CPU)
     if device.type == "mps" and any(t.dtype in NARROW for t in (*transform.parameters(), *transform.buffers())):

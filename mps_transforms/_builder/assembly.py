@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from torchrl import envs
@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 
 statistics_follow = contextvars.ContextVar("statistics_follow", default=False)
 """Set while a worker runs the user's env function. No argument could tell the `mps_ready` in there not to calibrate."""
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    """Within the block, `variable` has `value`."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def assemble(stack: Pipeline, transforms: Sequence[Transform], cast: DeviceCast, calibrated: bool = True) -> None:

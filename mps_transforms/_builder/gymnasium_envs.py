@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, set_gym_backend
+
+from .. import _upstream
+
+as_in_torchrl = contextvars.ContextVar("as_in_torchrl", default=False)
+"""Set while the switch makes a collector. Its program may have allowed for how TorchRL reads a space."""
 
 
 def is_env(source: object) -> bool:
@@ -24,67 +29,67 @@ def from_id(name: str) -> EnvBase:
     """The env that is registered as `name`."""
     import gymnasium
 
+    from .spaces import readable, refuse_misread_observations
+
     try:
         with set_gym_backend("gymnasium"), _naming_spaces(name):
             env = GymEnv(name)
+    except TypeError:  # TorchRL tries the argument `frameskip`, and knows only one way in which that is refused.
+        return wrap(gymnasium.make(name, disable_env_checker=True))
     except (gymnasium.error.Error, ImportError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(
             f"Can't make the env {name!r}: {cause} gymnasium.pprint_registry() lists the ids, such as 'Pendulum-v1'."
         ) from error
-    return wrap(gymnasium.make(name)) if _is_mixed_tuple(env.observation_space) else env
+    refuse_misread_observations(made := _upstream.wrapped(env))
+    return env if readable(made) is made else wrap(made)
 
 
 def wrap(env: Any) -> EnvBase:
     """A Gymnasium env or vector env as a TorchRL env."""
     import gymnasium
 
-    if _is_pool(env):
-        from .pools import Pool
+    from . import spaces
 
-        env = Pool(env)
-    elif isinstance(env, gymnasium.vector.VectorEnv):
-        from .vector_envs import ResetOnRequest
-
-        env = ResetOnRequest(env)
-    elif _is_mixed_tuple(env.observation_space):
-        env = gymnasium.wrappers.FlattenObservation(env)
-    with _naming_spaces(type(env.unwrapped).__name__):
+    name = type(getattr(env, "unwrapped", env)).__name__
+    if _is_pool(env) or isinstance(env, gymnasium.vector.VectorEnv):
+        env = spaces.counted_from_zero(_vector_env(env))
+    elif _is_pool(env.unwrapped):
+        raise ValueError(f"{type(env).__name__} wraps one env, and a pool has several. Use gymnasium.wrappers.vector.")
+    else:
+        env = spaces.readable(env)
+    spaces.refuse_misread_observations(env)
+    with _naming_spaces(name):
         return GymWrapper(env)
 
 
-def warn_of_offsets(simulator: EnvBase) -> None:
-    """TorchRL counts every discrete space from 0, and says nothing when Gymnasium's starts elsewhere."""
-    if isinstance(simulator, GymWrapper):
-        for kind in ("Action", "Observation"):
-            name = f"{kind.lower()}_space"
-            for space in _leaf_spaces(getattr(simulator, name)):
-                if np.any(getattr(space, "start", 0)):
-                    warnings.warn(
-                        f"The {name} holds {space}, and TorchRL counts its values from 0, so they are off by `start`. "
-                        f"Shift them in a gymnasium.wrappers.Transform{kind} whose space starts at 0.",
-                        stacklevel=3,
-                    )
+def count_from_zero(simulator: EnvBase) -> None:
+    """Mend the spaces of an adapter that the user has made, unless the program must get TorchRL's own numbers."""
+    if isinstance(simulator, GymWrapper) and is_env(env := _upstream.wrapped(simulator)) and not as_in_torchrl.get():
+        from .spaces import counted_from_zero
+
+        _upstream.set_wrapped(simulator, counted_from_zero(env))
+
+
+def _vector_env(env: Any) -> Any:
+    from gymnasium.wrappers.vector import FlattenObservation
+
+    from .pools import Pool
+    from .spaces import is_mixed_tuple
+    from .vector_envs import ResetOnRequest, layers_of
+
+    *wrappers, innermost = layers_of(env)
+    if _is_pool(innermost):
+        if wrappers:
+            wrappers[-1].env = Pool(innermost)
+        else:
+            env = Pool(env)
+    return ResetOnRequest(FlattenObservation(env) if is_mixed_tuple(env.single_observation_space) else env)
 
 
 def _is_pool(source: object) -> bool:
     pools = sys.modules.get("envpool.python.envpool")
     return pools is not None and isinstance(source, pools.EnvPoolMixin)
-
-
-def _leaf_spaces(space: Any) -> Iterator[Any]:
-    if (members := getattr(space, "spaces", None)) is None:
-        yield space
-    else:
-        for member in members.values() if isinstance(members, dict) else members:
-            yield from _leaf_spaces(member)
-
-
-def _is_mixed_tuple(space: Any) -> bool:
-    """TorchRL can't read a tuple of unlike spaces, such as Blackjack's. Flattened, it is one vector."""
-    from gymnasium import spaces
-
-    return isinstance(space, spaces.Tuple) and any(member != space[0] for member in space)
 
 
 @contextlib.contextmanager

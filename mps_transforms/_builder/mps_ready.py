@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from tensordict import NestedKey
 from torchrl import envs
 from torchrl.data.utils import CloudpickleWrapper
@@ -14,15 +14,17 @@ from torchrl.envs import EnvBase, Transform
 
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transfer.trees import as_keys
+from .._transfer.twins import link_action_specs
 from .._transforms.calibration import check_frames
 from .._transforms.casts import KeyedDeviceCast, cast_to
 from .adoption import as_transforms
 from .assembly import assemble
-from .gymnasium_envs import warn_of_offsets
+from .gymnasium_envs import count_from_zero
 from .normalize import with_normalisers
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
-from .simulator import make_batch, make_env, settle, unwrap
+from .seeds import new_seed
+from .simulator import enters_publicly, make_batch, make_env, settle, unwrap
 
 _ADDED_AS = "_added_by_mps_ready_as"
 
@@ -48,7 +50,8 @@ def mps_ready(
         normalize: `True` normalises every floating-point vector observation, and a list names the keys.
         stats_frames: How many frames of random actions calibrate a normaliser that has no statistics.
         num_envs: Make a batch of this many from the id or the function. Its members share the transforms that are
-            given here, and so one set of statistics. Each has a seed of its own, which `torch.manual_seed` decides.
+            given here, and so one set of statistics. A seed that the function sets is the first member's, and the
+            others' follow from it. Without one, `torch.manual_seed` decides.
 
     Returns:
         A `TransformedEnv` that ends in the cast.
@@ -59,6 +62,7 @@ def mps_ready(
     device = None if device is None else resolve_device(device)
     given = make_env(env) if num_envs is None else make_batch(env, num_envs)
     simulator, inherited = unwrap(given)
+    link_action_specs(given)
     stack = _merge(inherited, added)
 
     if isinstance(given, ReadyEnv) and device is None:
@@ -68,7 +72,7 @@ def mps_ready(
     cast = cast_to(device, keys)
 
     simulator = settle(simulator)
-    warn_of_offsets(simulator)
+    count_from_zero(simulator)
     if normalize not in (False, None):
         stack = with_normalisers(simulator, stack, None if normalize is True else as_keys(normalize), cast.device)
     if (
@@ -77,10 +81,10 @@ def mps_ready(
         and any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in stack)
     ):
         # Nobody else can seed this simulator before calibration, so torch.manual_seed decides the statistics.
-        simulator.set_seed(int(torch.randint(2**31, ())))
+        simulator.set_seed(new_seed())
 
     ready = ReadyEnv(simulator, pipeline := Pipeline())
-    pipeline.stats_frames = stats_frames
+    pipeline.stats_frames, pipeline.enters_publicly = stats_frames, enters_publicly(given)
     assemble(pipeline, stack, cast)
     if isinstance(env, ReadyEnv):
         pipeline.source = env.transform.source
@@ -108,5 +112,19 @@ def _merge(inherited: list[Transform], added: list[Transform]) -> list[Transform
 def _signature(transform: Transform) -> tuple[str, str]:
     """The type and the keys of a transform as it was written, before an env filled in its defaults."""
     keys = {name.lstrip("_"): value for name, value in vars(transform).items() if "key" in name and value}
-    function = getattr(vars(transform).get("func"), "__qualname__", "")
-    return type(transform).__qualname__ + function, repr(sorted(keys.items()))
+    return type(transform).__qualname__ + _name_of(vars(transform).get("func")), repr(sorted(keys.items()))
+
+
+def _name_of(function: Any) -> str:
+    """What is the same when a cell makes `function` again. Lambdas, and one factory's functions, share their name."""
+    if isinstance(function, functools.partial):
+        return _name_of(function.func) + _plain([*function.args, *function.keywords.items()])
+    if not inspect.isfunction(function):
+        return "" if function is None else getattr(function, "__qualname__", type(function).__qualname__)
+    code, cells = function.__code__, function.__closure__ or ()
+    body = repr((code.co_code, code.co_names)) + _plain(code.co_consts) if code.co_name == "<lambda>" else ""
+    return function.__qualname__ + body + _plain([*(function.__defaults__ or ()), *(c.cell_contents for c in cells)])
+
+
+def _plain(values: Iterable[Any]) -> str:
+    return repr([value for value in values if isinstance(value, str | int | float | tuple)])

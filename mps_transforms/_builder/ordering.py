@@ -10,6 +10,7 @@ from torchrl.envs import Transform
 
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
+from .._transfer.users_code import is_stock
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 
 _FOR_BUFFERS = (envs.BurnInTransform, envs.MultiStepTransform, envs.RandomCropTensorDict, envs.Reward2GoTransform)
@@ -46,7 +47,9 @@ def narrows(transform: Transform) -> bool:
 
 
 def _gives_way(transform: Transform) -> bool:
-    return isinstance(transform, envs.DeviceCastTransform) or (narrows(transform) and not _renames(transform))
+    if isinstance(transform, envs.DeviceCastTransform | DeviceCast):
+        return True
+    return narrows(transform) and is_stock(transform) and not _renames(transform)
 
 
 def _refuse_misfit(transform: Transform) -> None:

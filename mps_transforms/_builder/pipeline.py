@@ -19,51 +19,29 @@ from .._transforms.stack import flatten
 from .assembly import assemble
 
 
-class _Roster:
-    """Who takes part in what, worked out once, so that a step visits no transform that has nothing to do."""
-
-    def __init__(self, transforms: list[Transform]) -> None:
-        def overriding(name: str) -> list[Transform]:
-            stock = getattr(Transform, name)
-            return [t for t in transforms if getattr(getattr(t, name), "__func__", None) is not stock]
-
-        self.all = transforms
-        self.casts = [t for t in transforms if isinstance(t, DeviceCast)]
-        self._own_inverse = overriding("_inv_call")
-        self.after_step = overriding("_post_step_mdp_hooks")
-        self.device = overriding("transform_env_device")
-        self.batch_size = overriding("transform_env_batch_size")
-
-    @functools.cached_property
-    def inverse(self) -> list[Transform]:
-        """Read at the first step, since some transforms know their keys only once the env is built."""
-        return [t for t in reversed(self.all) if t in self._own_inverse or t.in_keys_inv]
-
-
 class Pipeline(Compose):
     """Transforms that are each on their own side of the cast, and so never move as one.
 
     Attributes:
         stats_frames: How many frames calibrate a normaliser that joins without statistics.
         source: The id or the function that the simulator came from, for a worker that can't be sent the simulator.
+        enters_publicly: The simulator was given bare, so a stock program would call its own `step` and `reset`.
     """
 
     is_plain_stack = True
     calibrated_here = False
     stats_frames = 1000
     source: Any = None
-    _roster: _Roster | None = None
-
-    @property
-    def roster(self) -> _Roster:
-        if self._roster is None:
-            self._roster = _Roster(list(self.transforms))
-        return self._roster
+    enters_publicly = False
 
     @property
     def cast(self) -> DeviceCast:
         """The cast to the env's device. An earlier one only narrows."""
-        return self.roster.casts[-1]
+        return self.casts[-1]
+
+    @functools.cached_property
+    def casts(self) -> list[DeviceCast]:
+        return [transform for transform in self.transforms if isinstance(transform, DeviceCast)]
 
     def hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
         """Step through `transforms`, and be the container of those in `own`."""
@@ -78,7 +56,7 @@ class Pipeline(Compose):
         last_normaliser(list(self), self).init_stats(*args, **kwargs)
 
     def empty_cache(self) -> None:
-        self._roster = None
+        self.__dict__.pop("casts", None)
         super().empty_cache()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -112,42 +90,19 @@ class Pipeline(Compose):
         del self[index]
         return transform
 
-    def transform_env_device(self, device: torch.device | None) -> torch.device | None:
-        for transform in self.roster.device:
-            device = transform.transform_env_device(device)
-        return device
-
-    def transform_env_batch_size(self, batch_size: torch.Size) -> torch.Size:
-        for transform in self.roster.batch_size:
-            batch_size = transform.transform_env_batch_size(batch_size)
-        return batch_size
-
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
-        tensordict = shallow_copy(tensordict)
-        for transform in self.roster.inverse:
-            tensordict = transform._inv_call(tensordict)
-        return tensordict
-
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        for transform in self.roster.all:
-            next_tensordict = transform._step(tensordict, next_tensordict)
-        return next_tensordict
-
-    def _post_step_mdp_hooks(self, stepped: TensorDictBase, following: TensorDictBase) -> tuple[Any, Any]:
-        for transform in self.roster.after_step:
-            stepped, following = transform._post_step_mdp_hooks(stepped, following)
-        return stepped, following
+        return self._inv_call(shallow_copy(tensordict))  # Without the time that `dispatch` takes.
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         # The cast has done this already unless the reset had no input, which some simulators must be told.
-        for cast in self.roster.casts:
+        for cast in self.casts:
             cast.crossing.start_counters(tensordict)
         return super()._reset(tensordict, tensordict_reset)
 
     def _reset_on_native_autoreset(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
         # For a simulator that resets itself, TorchRL hands over the env's output, which has crossed already.
         following = self.cast.crossing.to_simulator(following, untouched=True, outputs=True)
-        for transform in self.roster.all:
+        for transform in self:
             following = transform._reset_on_native_autoreset(following, following)
         return following
 

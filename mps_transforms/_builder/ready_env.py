@@ -18,6 +18,7 @@ from .._transforms.norm import calibrate, normalisers
 from .._transforms.stack import flatten
 from .adoption import as_transforms, place
 from .assembly import assemble
+from .info import forgiving
 from .pipeline import Pipeline
 from .simulator import unwrap
 from .state import load_state, state_of
@@ -81,14 +82,15 @@ class ReadyEnv(CastEnv):
         assemble(self.transform, transforms, self._new_cast())
         return self
 
-    def auto_register_info_dict(self, *args: Any, **kwargs: Any) -> Self:
-        """Add the simulator's `info` entries to the data and the specs, and return this env."""
-        _, primers = unwrap(self.base_env.auto_register_info_dict(*args, **kwargs))
+    def auto_register_info_dict(self, ignore_private: bool = True, *, info_dict_reader: Any = None) -> Self:
+        """Add the numbers and flags in the simulator's `info` to the data and the specs, and return this env."""
+        reader = forgiving(info_dict_reader, ignore_private)
+        _, primers = unwrap(self.base_env.auto_register_info_dict(ignore_private, info_dict_reader=reader))
         return self.insert_transform(0, primers)
 
-    def set_info_dict_reader(self, *args: Any, **kwargs: Any) -> Self:
+    def set_info_dict_reader(self, info_dict_reader: Any = None, ignore_private: bool = True) -> Self:
         """Read the simulator's `info` entries with the given reader, and return this env."""
-        self.base_env.set_info_dict_reader(*args, **kwargs)
+        self.base_env.set_info_dict_reader(forgiving(info_dict_reader, ignore_private), ignore_private)
         self.empty_cache()
         return self
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -17,6 +18,8 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transforms.stack import flatten
 from . import gymnasium_envs
+from .overrides import ENTRANCES
+from .seeds import new_seed, seeds_given
 from .stepping import CastEnv
 
 MAX_ENVS = 4096
@@ -60,7 +63,7 @@ def make_env(source: Any) -> EnvBase:
 
 
 def make_batch(source: Any, count: int) -> EnvBase:
-    """`count` envs from an id or a function, in one process, each with its own seed."""
+    """`count` envs from an id or a function, in one process, with seeds that follow from any that the function sets."""
     if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_ENVS:
         raise ValueError(f"num_envs={count!r} must be a whole number from 1 to {MAX_ENVS:,}, or be left out.")
     if not (isinstance(source, str) or callable(source)) or isinstance(source, EnvBase):
@@ -68,18 +71,25 @@ def make_batch(source: Any, count: int) -> EnvBase:
             f"num_envs needs an id or a function to make each member, and got one {type(source).__name__}. "
             "Write mps_ready(lambda: GymEnv(...), num_envs=n), or leave num_envs out if this is a batch already."
         )
-    batch = SerialEnv(int(count), functools.partial(make_env, source) if isinstance(source, str) else OnHost(source))
-    batch.set_seed(int(torch.randint(2**31, ())))
+    make = functools.partial(make_env, source) if isinstance(source, str) else _Member(source)
+    with contextlib.nullcontext([]) if isinstance(source, str) else seeds_given() as seeds:
+        batch = SerialEnv(int(count), make)  # This makes one member, for its specs.
+    batch.set_seed(seeds[-1] if seeds else new_seed())
     return batch
 
 
 def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
-    """The simulator inside `env`, and its transforms from the innermost. A subclass with its own steps stays whole."""
+    """The simulator inside `env`, and its transforms from the innermost. An env with its own steps stays whole."""
     env = host_of(env)
-    if type(env) is TransformedEnv or isinstance(env, CastEnv):
+    if (type(env) is TransformedEnv or isinstance(env, CastEnv)) and ENTRANCES.isdisjoint(vars(env)):
         simulator, inner = unwrap(env.base_env)
         return simulator, inner + flatten(env.transform)
     return env, []
+
+
+def enters_publicly(env: EnvBase) -> bool:
+    """Whether a stock program that steps `env` calls the `step` and the `reset` of its simulator."""
+    return unwrap(env)[0] is env or (isinstance(env, CastEnv) and env.transform.enters_publicly)
 
 
 def is_misplaced(simulator: EnvBase) -> bool:
@@ -136,6 +146,12 @@ class OnHost:
                 batch.close(raise_if_closed=False)
                 batch.create_env_fn = _on_host(batch.create_env_fn)
         return env if _is_host(env.device) else env.to(CPU)
+
+
+class _Member(OnHost):
+    def __call__(self, **kwargs: Any) -> EnvBase:
+        gymnasium_envs.count_from_zero(unwrap(env := super().__call__(**kwargs))[0])
+        return env
 
 
 class DevicesMeanCPU(TorchFunctionMode):

@@ -64,13 +64,13 @@ def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = Tr
             )
 
 
-def learnt_states(transforms: list[Transform]) -> dict[Transform, dict[str, Any]]:
-    """The state of each of `transforms` that has one and can load it, which a `Hash` can't."""
-    return {each: state for each in transforms if not isinstance(each, Hash) and (state := _state_of(each))}
+def learnt_state(transform: Transform) -> dict[str, Any]:
+    """The state of `transform`, if it can load that, which a `Hash` can't."""
+    return {} if isinstance(transform, Hash) else dict(_state_of(transform))
 
 
 def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:
-    """Load one of `learnt_states`. A transform with state methods of its own takes what they gave, as it is."""
+    """Load a `learnt_state`. A transform with state methods of its own takes what they gave, as it is."""
     if type(transform).load_state_dict is nn.Module.load_state_dict:
         load_state(transform, state)
     else:

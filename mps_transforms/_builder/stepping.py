@@ -5,12 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict import TensorDictBase
+from torchrl.data import Composite
 from torchrl.envs import AsyncEnvPool, EnvBase, TransformedEnv
 
+from .. import _upstream
+from .._transfer.devices import CPU
 from .._transfer.simulator_side import is_partial
 from .._transfer.tensors import keep_until_wait
 from .._transfer.trees import key_of, spec_keys, tensor_leaves
+from .._transfer.twins import labelled, twins_of
 from .._transforms.masks import action_masks, simulator_draws
+from . import overrides
 from .pipeline import Pipeline
 
 
@@ -22,7 +27,49 @@ class CastEnv(TransformedEnv):
         # Every step reads these a dozen times, and Module.__getattr__ is slow.
         self.__dict__.update(base_env=self.base_env, _transform=self.transform)
 
+    def _make_input_spec(self) -> Composite:
+        spec = super()._make_input_spec()
+        twins_of(self.base_env).add(labelled(self, spec["full_action_spec"]))
+        return spec
+
+    def empty_cache(self) -> None:
+        if _upstream.has_input_spec(self):  # The next spec must have the edits to this one.
+            twins_of(self).follow(on_device=False)
+        super().empty_cache()
+
+    def follow_action_spec(self) -> None:
+        """Take the mask and the bounds of this moment, also from a spec that the simulator has only just been given."""
+        twins_of(self).follow(on_device=self.transform.cast.device != CPU)
+
+    def _overrides(self, name: str) -> bool:
+        return self.transform.enters_publicly and overrides.overrides(self.base_env, name)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self._overrides("step"):
+            return super()._step(tensordict)
+
+        def step(given: TensorDictBase) -> TensorDictBase:
+            stepped = overrides.call(self.base_env, "step", given.copy())
+            before, after = tensor_leaves(given), tensor_leaves(stepped.exclude("next"))
+            written = stepped.select(*(key_of(path) for path in after if after[path] is not before.get(path)))
+            tensordict.update(self.transform.cast.crossing.to_device(written, also=self.action_keys))
+            return stepped.get("next")
+
+        with overrides.diverted(self.base_env, "step", step):
+            return super()._step(tensordict)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if not self._overrides("reset"):
+            return super()._reset(tensordict, **kwargs)
+
+        def reset(given: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+            return overrides.call(self.base_env, "reset", *([] if given is None else [given.copy()]), **kwargs)
+
+        with overrides.diverted(self.base_env, "reset", reset):
+            return super()._reset(tensordict, **kwargs)
+
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        self.follow_action_spec()
         if type(self.base_env).rand_action is EnvBase.rand_action:
             return super().rand_action(tensordict)
         if not simulator_draws(self):
@@ -50,10 +97,15 @@ class CastEnv(TransformedEnv):
                 "break_when_all_done=True pads all leaves with one mask, so they must be on one device. "
                 "Build the env without keys=, or pass break_when_any_done=False."
             )
+        twins_of(self).add_copies_in(args[1] if len(args) > 1 else kwargs.get("policy"), self)
+        self.follow_action_spec()
         return super().rollout(*args, **kwargs)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         crossing = self.transform.cast.crossing
+        if self._overrides("step_and_maybe_reset") and len(self.transform) == 1:  # It leaves no room for transforms.
+            both = overrides.call(self.base_env, "step_and_maybe_reset", self.transform.inv(tensordict))
+            return tensordict.update(crossing.to_device(both[0], self.action_keys)), crossing.from_simulator(both[1])
         if tensordict.device is None and crossing.data_device is not None:
             tensordict = crossing.send(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
         try:

@@ -5,8 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from gymnasium import make_vec
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
+
+_BY_MEMBER = {
+    NormalizeReward: ("accumulated_reward",),
+    RecordEpisodeStatistics: ("episode_start_times", "episode_returns", "episode_lengths"),
+}
+"""These wrappers take a reset of some members for a reset of all, and clear these arrays."""
+
+_REPAIR = "Build it with gymnasium.make_vec(..., vectorization_mode='sync')"
 
 
 class ResetOnRequest(VectorWrapper):
@@ -17,37 +25,34 @@ class ResetOnRequest(VectorWrapper):
     """
 
     def __init__(self, env: VectorEnv) -> None:
-        if not hasattr(env.unwrapped, "autoreset_mode"):
-            # A hand-vectorised simulator, such as make_vec's default for CartPole, can't reset single members.
-            if env is not env.unwrapped or env.spec is None:
+        inner: Any = env.unwrapped
+        mode = AutoresetMode(getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep"))
+        if mode == AutoresetMode.NEXT_STEP:
+            if not hasattr(inner, "autoreset_mode"):
+                env = _with_single_members(env)
+            elif isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
                 raise ValueError(
-                    f"{type(env.unwrapped).__name__} has no autoreset_mode, so its members can't be reset one by one. "
-                    "Build it with gymnasium.make_vec(..., vectorization_mode='sync')."
+                    "With shared_memory=False, an AsyncVectorEnv spends a step on resetting a member that has been "
+                    "reset already. Add autoreset_mode='Disabled' to its arguments, or leave shared_memory out."
                 )
-            options: dict[str, Any] = {"vectorization_mode": "sync", "num_envs": env.num_envs}
-            env = make_vec(env.spec.id, **env.spec.kwargs | options)
         super().__init__(env)
-        mode = env.unwrapped.autoreset_mode  # type: ignore[attr-defined]
         self.autoreset_mode = AutoresetMode.DISABLED if mode == AutoresetMode.NEXT_STEP else mode
+        self.metadata = {**env.metadata, "autoreset_mode": self.autoreset_mode}
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if options is None or "reset_mask" not in options:
             return super().reset(seed=seed, options=options)
-        # Left alone, these two wrappers would take a reset of some members for a reset of all.
         running = ~options["reset_mask"]
-        returns = [(each, each.accumulated_reward[running]) for each in self._wrappers(NormalizeReward)]
-        result = super().reset(
-            seed=seed, options=_Lasting(options) if self._wrappers(RecordEpisodeStatistics) else options
-        )
-        for wrapper, kept in returns:
-            wrapper.accumulated_reward[running] = kept
+        kept = [
+            (wrapper, name, getattr(wrapper, name)[running])
+            for wrapper in layers_of(self.env)
+            for kind, names in _BY_MEMBER.items()
+            for name in (names if isinstance(wrapper, kind) else ())
+        ]
+        result = super().reset(seed=seed, options=options)
+        for wrapper, name, values in kept:
+            getattr(wrapper, name)[running] = values
         return result
-
-    def _wrappers(self, kind: type) -> list[Any]:
-        chain = [self.env]
-        while isinstance(chain[-1], VectorWrapper):
-            chain.append(chain[-1].env)
-        return [each for each in chain if isinstance(each, kind)]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":
@@ -55,8 +60,21 @@ class ResetOnRequest(VectorWrapper):
         return getattr(self.env, name)
 
 
-class _Lasting(dict):
-    """Options that a vector env can't take the mask out of before its wrappers have read it."""
+def layers_of(env: VectorEnv) -> list[Any]:
+    """`env`, and each env that it wraps."""
+    return [env, *(layers_of(env.env) if isinstance(env, VectorWrapper) else ())]
 
-    def pop(self, key: str, *default: Any) -> Any:
-        return self[key] if key == "reset_mask" else super().pop(key, *default)
+
+def _with_single_members(env: VectorEnv) -> VectorEnv:
+    """A hand-vectorised simulator, as make_vec gives for CartPole, can't reset one member. So it is made again."""
+    cause = f"{type(env.unwrapped).__name__} can't reset its members one by one"
+    if env is not env.unwrapped or env.spec is None:
+        raise ValueError(f"{cause}, and spends a step on each reset. {_REPAIR}.")
+    as_made = vars(make_vec(env.spec.id, **env.spec.kwargs))
+    settings = {
+        name: value for name, value in vars(env).items() if isinstance(value, int | float | str) or callable(value)
+    }
+    if edited := [name for name, value in settings.items() if name[0] != "_" and as_made.get(name) != value]:
+        raise ValueError(f"{cause}, and making it again would lose your {edited[0]}. {_REPAIR}, and use its set_attr.")
+    options: dict[str, Any] = {**env.spec.kwargs, "vectorization_mode": "sync", "num_envs": env.num_envs}
+    return make_vec(env.spec.id, **options)

@@ -115,9 +115,11 @@ def take_env_functions(kwargs: dict[str, Any], env: Any, count: int) -> list[Cal
     """For each worker, the user's function that makes its env, or `None` where an env was given."""
     functions: list[Callable[[], Any] | None] = []
     arguments = for_each("create_env_kwargs", kwargs.pop("create_env_kwargs", None), count)
+    made: dict[tuple[int, int], Callable[[], Any]] = {}  # Workers that are given the same have one function.
     for source, given in zip(for_each("env", env, count), arguments, strict=True):
         if callable(source) and not isinstance(source, EnvBase):
-            functions.append(functools.partial(source, **given) if given else source)
+            function = functools.partial(source, **given) if given else source
+            functions.append(made.setdefault((id(source), id(given)), function))
         elif given:
             raise ValueError("create_env_kwargs needs a function that makes the env: lambda **kwargs: GymEnv(...).")
         else:

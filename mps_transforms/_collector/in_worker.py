@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
+import os
 import pickle
+import shutil
 import signal
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,46 +21,32 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from .._acting.acting_env import ActingEnv, split_at_cast
+from .._acting.acting_env import ActingEnv
 from .._acting.shipping import Receiver
-from .._builder.assembly import statistics_follow
-from .._builder.mps_ready import mps_ready
-from .._builder.simulator import OnHost
-from .._builder.state import learnt_states, load_learnt_state
-from .._transfer.devices import CPU
+from .._builder.seeds import seeds_given
+from .._transfer.twins import twins_of
+from .followed_env import Entries, FollowingEnv
 from .single import LocalCollector
 
 
 class Update(NamedTuple):
     """What a worker follows."""
 
-    policy: bytes
-    statistics: bytes  # The state of each transform that has any. A worker takes it only when it differs.
-    settings: dict[tuple[int, type, str], Any]  # By position, type and name, those that the user has changed.
+    policy: bytes  # With the copies of the env's action spec, of which it may hold one.
+    transforms: Entries
     versions: list[int]  # For each worker, the count of calls to `update_policy_weights_`.
     loads: int  # How often the counters have been loaded. The ids of trajectories under way may then be taken.
 
 
 @dataclass
-class EnvRecipe:
-    """A worker's env function. It is pickled already, so that it holds nothing of the device and suits `fork` too."""
-
-    function: bytes
-
-    def __call__(self) -> EnvBase:
-        token = statistics_follow.set(True)
-        try:
-            return mps_ready(OnHost(pickle.loads(self.function))(), device=CPU, keys=[])
-        finally:
-            statistics_follow.reset(token)
-
-
-@dataclass
 class Feed:
-    """A worker's policy factory: the first update and, for a process, the file that holds the latest."""
+    """A worker's policy factory: what it starts with and, for a process, the file that holds the latest update."""
 
     first: Update
+    statistics: Entries
+    is_alike: bool  # Its env is made as the parent's was, so statistics that it has measured itself give way.
     seed: int
+    keeps_seed: bool  # One that its function sets holds. A worker that replaces another would repeat its episodes.
     file: Path | None
     lean: bool | None
 
@@ -80,18 +71,22 @@ class WorkerCollector(LocalCollector):
     def __init__(self, create_env_fn: Callable[[], EnvBase], policy_factory: Callable[[], Feed], **kwargs: Any) -> None:
         self._feed, self._index = policy_factory(), kwargs["worker_idx"]
         self._receiver, self._loads = Receiver(), self._feed.first.loads
-        self._statistics: bytes | None = None
         if self._feed.file is not None:  # Ctrl-C reaches all of a terminal's processes. The parent decides.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+            threading.Thread(target=_end_with_the_parent, args=[self._feed.file.parent], daemon=True).start()
         with self._reporting():
-            env = create_env_fn()
-            self._transforms = split_at_cast(env)[0]
-            self.policy = None
-            self.follow(self._feed.first)
-            env.set_seed(self._feed.seed)
             _seed_generators(self._feed.seed)
+            with seeds_given() as seeds:
+                env = create_env_fn()
+            if not (seeds and self._feed.keeps_seed):
+                env.set_seed(self._feed.seed)
+            self._following = FollowingEnv(env)
+            self._following.take_statistics(self._feed.statistics, also_own=self._feed.is_alike)
+            self._following.take(self._feed.first.transforms)
+            self._acting_env, self.policy = ActingEnv(env), None
+            self.follow(self._feed.first)
             kwargs.pop("policy", None)
-            super().__init__(ActingEnv(env), self.policy, None, self._feed.lean, **kwargs)
+            super().__init__(self._acting_env, self.policy, None, self._feed.lean, **kwargs)
             self._take_version(self._feed.first)
 
     @contextlib.contextmanager
@@ -106,16 +101,14 @@ class WorkerCollector(LocalCollector):
 
     def follow(self, update: Update) -> None:
         """Take the parent's policy, and what has changed in its transforms."""
-        if (policy := self._receiver.unpack(update.policy)) is not None:
+        twins = twins_of(self._acting_env)
+        twins.follow()
+        policy, specs = self._receiver.unpack(update.policy)
+        twins.add_copies(specs)
+        twins.follow(outranked={id(leaf) for _, leaf in specs})  # The parent's masks are of another episode.
+        if policy is not None:
             self.policy = policy
-        if update.statistics != self._statistics:
-            self._statistics = update.statistics
-            for transform, state in zip(learnt_states(self._transforms), pickle.loads(update.statistics), strict=True):
-                load_learnt_state(transform, state)
-        for (index, cls, name), value in update.settings.items():
-            for transform in self._transforms[index : index + 1]:
-                if isinstance(transform, cls):
-                    setattr(transform, name, value)
+        self._following.take(update.transforms)
         if update.loads != self._loads:
             self._loads = update.loads
             self._load_counters({"frames": self._frames, "iter": self._iter})
@@ -141,6 +134,17 @@ class WorkerCollector(LocalCollector):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         _seed_generators(seed)
         return super().set_seed(seed, static_seed)
+
+
+def _end_with_the_parent(folder: Path) -> None:
+    """A parent that is killed tells nobody, and forked siblings keep its pipes open."""
+    parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
+    while parent is not None and parent.is_alive() and os.getppid() == first_parent_id:
+        time.sleep(0.5)
+    for child in multiprocessing.active_children():
+        child.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _seed_generators(seed: int) -> None:

@@ -12,7 +12,7 @@ from torchrl.envs import TransformedEnv
 
 from .. import _upstream
 from .._acting.acting_env import ActingEnv, split_at_cast, usable_env
-from .._acting.actor import Actor
+from .._acting.loan import Loan
 from .._builder.policy_inputs import input_keys
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import make_env, unwrap
@@ -20,10 +20,11 @@ from .._transfer.devices import CPU, device_of, refuse_default_device, resolve_d
 from .._transfer.simulator_side import home_of
 from . import arguments
 from .delivery import Delivery, check_batch_size
+from .followed_env import warn_of_running_statistics
 from .policy import check_inputs, materialize
 from .processes import AsyncWorkers, SyncWorkers
 from .single import LocalCollector
-from .worker_envs import warn_of_running_statistics
+from .worker_envs import shares_memory
 from .workers import Seat
 
 _Arguments = ParamSpec("_Arguments")
@@ -55,8 +56,8 @@ def make_collector(
     Args:
         env: Anything that `mps_ready` takes, or a list of those, one for each worker. TorchRL's name for it,
             `create_env_fn`, works too.
-        policy: As in TorchRL. It stays where it is, and needs no `update_policy_weights_()`.
-        act_on: `"cpu"` acts with a CPU copy of the policy. `"device"` acts with the policy itself, and moves its
+        policy: As in TorchRL. It is back on its device after each batch, and needs no `update_policy_weights_()`.
+        act_on: `"cpu"` lends the policy to the CPU for each batch. `"device"` leaves it where it is, and moves its
             inputs at each step.
         lean: `None` takes the lean path where it can, which gives TorchRL's batch several times as fast. `True`
             insists on it, and `False` never takes it. `print(collector)` says which is taken, and why.
@@ -69,7 +70,7 @@ def make_collector(
     """
     refuse_default_device()
     if act_on not in ("cpu", "device"):
-        raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu' for a CPU copy of the policy, or 'device' for itself.")
+        raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu', or 'device' to act wherever the policy is.")
     if lean is not None and not isinstance(lean, bool):
         raise ValueError(f"Unknown lean={lean!r}. Use True or False, or leave it out for the lean path where it works.")
     given = dict(collector_kwargs.pop("backend_options", None) or {}) | collector_kwargs
@@ -98,12 +99,12 @@ def make_collector(
 
     receivers = kwargs.pop("weight_recv_schemes", None)
     if backend.workers:
-        warn_of_running_statistics(owners[0])
+        warn_of_running_statistics(owners[0], shares_memory(functions[0]))
         seats = [Seat(*each) for each in zip(policies, map(acting.__getitem__, owners), functions, strict=True)]
         collector = _workers_class(backend)(seats, lean=lean, **kwargs)
     else:
         kwargs["return_same_td"] = "replay_buffer" not in kwargs  # Delivery has made a copy, so TorchRL needn't.
-        collector = LocalCollector(acting[owners[0]], policies[0], Actor() if acts_on == CPU else None, lean, **kwargs)
+        collector = LocalCollector(acting[owners[0]], policies[0], Loan() if acts_on == CPU else None, lean, **kwargs)
     if receivers:  # Only now, so that they find the user's policy.
         collector.register_scheme_receiver(receivers)
     return collector

@@ -15,9 +15,10 @@ import ray
 from torchrl.collectors.distributed import RayCollector
 
 from .. import _upstream
-from .._acting.actor import uses_device
+from .._acting.loan import uses_device
 from .arguments import for_each
-from .in_worker import EnvRecipe, Feed, Update, WorkerCollector
+from .in_worker import Feed, Update, WorkerCollector
+from .worker_envs import EnvRecipe
 from .workers import WorkersCollector
 
 

@@ -16,6 +16,7 @@ from torchrl.envs.utils import ExplorationType
 from torchrl.modules import RandomPolicy
 
 from .. import _upstream
+from .._acting.acting_env import ActingEnv
 from .._builder.policy_inputs import missing_inputs, offered_keys
 from .._transfer.devices import device_of
 from .._transfer.trees import unknown_key
@@ -25,11 +26,12 @@ from .._transforms.casts import SafeDeviceCast
 class RandomActor(RandomPolicy):
     """The policy where none is given. TorchRL's draws from a copy of the spec, and so misses masks of legal actions."""
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: ActingEnv) -> None:
         super().__init__(env.full_action_spec)
         self._env = env
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._env.follow_action_spec()
         return tensordict.update(self._env.full_action_spec.rand())
 
 
@@ -49,7 +51,7 @@ def output_keys(policy: Any) -> set[NestedKey]:
 
 
 def materialize(policy: Any, env: EnvBase) -> None:
-    """Give lazy layers their weights, on their own device. They can't be copied before that."""
+    """Give lazy layers their weights, on their own device. They can't be sent to a worker before that."""
     tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, nn.Module) else []
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         sample = SafeDeviceCast(device_of(policy))(env.fake_tensordict().exclude("next"))
@@ -60,7 +62,7 @@ def materialize(policy: Any, env: EnvBase) -> None:
 
 @contextlib.contextmanager
 def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
-    """Explain a two-device error from a policy's CPU copy."""
+    """Explain a two-device error from a policy that acts on the CPU."""
     try:
         yield
     except (RuntimeError, TypeError) as error:
@@ -69,8 +71,8 @@ def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
         ):
             raise
         raise RuntimeError(
-            "The policy's CPU copy still reaches the device, through a closure, a global or an object that Python "
-            "can't copy. Pass act_on='device', or keep those tensors in a module. "
+            "The policy acts on the CPU, and its code still reaches the device, by name or through a closure or a "
+            "global. Pass act_on='device', or keep those tensors in a module. "
             f"The error was: {error}"
         ) from error
 

@@ -18,7 +18,8 @@ from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
 from .. import _upstream
-from .in_worker import EnvRecipe, Feed, Update, WorkerCollector
+from .in_worker import Feed, Update, WorkerCollector
+from .worker_envs import EnvRecipe
 from .workers import Seat, WorkersCollector
 
 

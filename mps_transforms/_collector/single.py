@@ -15,16 +15,17 @@ from torchrl.envs import StepCounter, set_exploration_type
 
 from .. import _upstream
 from .._acting.acting_env import ActingEnv
-from .._acting.actor import Actor, uses_device
-from .._acting.shipping import Relay
+from .._acting.loan import Loan, uses_device
+from .._acting.thread_copy import ThreadCopy, needs_a_copy
 from .._lean import loop
 from .._lean.columns import Columns
 from .._lean.plan import Plan, describe, plan
-from .._lean.steps import Step
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .._transfer.devices import CPU
 from .._transfer.simulator_side import home_of
 from .._transfer.trees import path_of, spec_keys
+from .._transfer.twins import twins_of
+from .._transfer.users_code import is_stock
 from .base import END, CurrentCollector
 from .choice import insisting, obstacle
 from .policy import RandomActor, naming_act_on, output_keys
@@ -33,19 +34,18 @@ _Result = TypeVar("_Result")
 
 
 class LocalCollector(CurrentCollector, Collector):
-    """Collects from `env` with `actor`'s copy of `policy` or, without an actor, with `policy` itself."""
+    """Collects from `env` with `policy`: on the CPU by `loan` or, without one, where it is."""
 
     pre_collect_hook: Callable[[], None] | None
     _carrier: TensorDictBase
 
-    def __init__(
-        self, env: ActingEnv, policy: Any, actor: Actor | None, lean: bool | None = None, **kwargs: Any
-    ) -> None:
-        self._acting_env, self._actor, self._lean = env, actor, lean
+    def __init__(self, env: ActingEnv, policy: Any, loan: Loan | None, lean: bool | None = None, **kwargs: Any) -> None:
+        self._acting_env, self._loan, self._lean = env, loan, lean
         self._obstacle = obstacle(kwargs, lean, env.transform.cast.device)
         self._undo: list[Callable[[], Any]] = []
         self._cut_short = False
-        self._relay: Relay | None = None  # Once it collects in the background.
+        self._copy: ThreadCopy | None = None  # Once it collects in the background.
+        self._updated_copy: Callable[[], Any] | None = None
         _limit_episodes(env, kwargs.pop("max_frames_per_traj", None))
         self._adds_steps = env.transform.cast.device != CPU and _adds_each_step(kwargs)
         if self._adds_steps:  # They come down as one batch, and are added one by one from there.
@@ -56,20 +56,35 @@ class LocalCollector(CurrentCollector, Collector):
             self._plan()
 
     def _set_up(self, policy: Any, kwargs: dict[str, Any]) -> None:
-        self._acting, self._outputs = self._fresh_copy(), output_keys(policy)
+        self._undo.append(functools.partial(self._show, policy))
+        self._acting, self._outputs = self._acting_policy(), output_keys(policy)
         super().__init__(self._acting_env, self._acting, **kwargs | {"no_cuda_sync": True})
-        self._show(policy)
 
-    def _fresh_copy(self) -> Any:
-        if self._relay is not None:
-            return self._relay.latest()
-        if self._actor is None:
-            return self.policy
-        self._undo.append(self._actor.give_back)
-        return self._actor.refresh(self.policy)
+    def _acting_policy(self) -> Any:
+        """The policy where it acts, with the masks and bounds of this moment, until `_settle`."""
+        if self._updated_copy is not None or _upstream.background_job():
+            return self.policy if self._updated_copy is None else self._updated_copy()
+        twins = twins_of(self._acting_env)
+        twins.add_copies_in(self.policy, self._acting_env)
+        twins.follow()
+        self._undo.append(self._give_back)
+        if self._loan is not None:
+            with self._weight_update_lock:
+                self._loan.lend(self.policy)
+            self._acting_env.share_policy(self._loan)
+        return self.policy
+
+    def _give_back(self) -> None:
+        twins = self._acting_env.transform.cast.twins
+        twins.follow(on_device=False)
+        if self._loan is not None:
+            with self._weight_update_lock:
+                self._loan.give_back()
+        twins.forget_writes()
+        twins.follow()
 
     def _show(self, policy: Any) -> None:
-        """Whatever a user can reach from here is the policy, not the copy."""
+        """Whatever a user can reach from here is the policy, on its own device."""
         self.policy = policy
         self.policy_weights = TensorDict.from_module(policy).data if isinstance(policy, nn.Module) else TensorDict()
 
@@ -80,7 +95,7 @@ class LocalCollector(CurrentCollector, Collector):
             try:
                 self._undo.append(self._acting_env.give_back)
                 self._acting_env.borrow()
-                with naming_act_on(self._actor is not None):
+                with naming_act_on(self._loan is not None):
                     return work()
             finally:
                 self._settle()
@@ -108,8 +123,12 @@ class LocalCollector(CurrentCollector, Collector):
         return super().rollout()
 
     def _plan(self) -> Plan | Unsupported:
-        found = self._obstacle or plan(self.env, self._wrapped_policy, self._policy_output_keys, self.frames_per_batch)
-        return insisting(found, self._lean)
+        return insisting(self._plan_for(self._wrapped_policy, self.frames_per_batch), self._lean)
+
+    def _plan_for(self, policy: Any, steps: int) -> Plan | Unsupported:
+        if not is_stock(self):
+            return Unsupported("a method of the collector has been replaced")
+        return self._obstacle or plan(self.env, policy, self._policy_output_keys, steps)
 
     @torch.no_grad()
     def _lean_rollout(self, plan: Plan) -> TensorDictBase:
@@ -117,42 +136,46 @@ class LocalCollector(CurrentCollector, Collector):
         if self.reset_at_each_iter:
             _upstream.reset_for_batch(self)
 
-        def at_random(now: Values) -> Values:
-            return now | to_values(leaves_of(self.env.rand_action()))
+        twins, lock = self.env.transform.cast.twins, self._weight_update_lock
 
-        def actor() -> Sequence[Step]:
-            return [at_random] if self._should_use_random_frames() else plan.policy
+        def act(now: Values) -> Values:
+            if self._should_use_random_frames():
+                return now | to_values(leaves_of(self.env.rand_action()))
+            twins.follow(on_device=False)
+            with lock:  # A weight receiver's thread holds it while it writes.
+                return plan.policy(now)
 
         columns = Columns(plan.env.shape, self._final_rollout if self._use_buffers else None)
         with set_exploration_type(self.exploration_type):
             start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
-            following = loop.run(plan, start, self.frames_per_batch, actor, new_ids, columns)
+            following = loop.run(self.env, plan.env, start, self.frames_per_batch, act, new_ids, columns)
         self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
         batch = columns.write()
         self._record_stepped_frames(batch.numel())
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 
     def path(self) -> str:
-        return describe(self._obstacle or plan(self.env, None, self._policy_output_keys, 1))
+        return describe(self._plan_for(None, 1))
 
     def _take_policy(self) -> None:
-        policy, acting = self.policy, self._fresh_copy()
-        outputs = output_keys(policy)
-        if acting is not self._acting or outputs != self._outputs:
-            self._undo.append(functools.partial(self._show, policy))
+        policy, outputs = self.policy, output_keys(self.policy)
+        if (acting := self._acting_policy()) is not self._acting or outputs != self._outputs:
+            self._undo.insert(0, functools.partial(self._show, policy))  # So that it follows the loan's end.
             _upstream.set_policy(self, acting)
             if outputs != self._outputs:
                 _upstream.lay_out_batch(self)
             self._acting, self._outputs = acting, outputs
 
     def _publish(self) -> None:
-        if self._relay is not None:
-            self._relay.post(self.policy)
+        if self._copy is not None:
+            twins_of(self._acting_env).follow()
+            self._updated_copy = functools.cache(self._copy.read(self.policy))
 
     def start(self) -> None:
         """Fill the replay buffer from a thread. A policy on the device reaches it by `update_policy_weights_()`."""
-        if self._relay is None and self.replay_buffer is not None and not self._background_uses_device():
-            self._relay = Relay(self.policy) if uses_device(self.policy) else None
+        if self._copy is None and self.replay_buffer is not None and not self._background_uses_device():
+            self._copy = ThreadCopy(self._acting_env) if needs_a_copy(self.policy) else None
+            self._publish()
             self._act(self._take_policy)
         super().start()
 
@@ -187,7 +210,8 @@ class LocalCollector(CurrentCollector, Collector):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return _upstream.without_policy(self) | {"_acting": None, "_batches": None, "_undo": [], "_relay": None}
+        dropped = dict.fromkeys(("_acting", "_batches", "_copy", "_updated_copy"))
+        return _upstream.without_policy(self) | dropped | {"_undo": []}
 
     def _policies(self) -> list[Any]:
         return [self.policy]
@@ -206,7 +230,7 @@ class LocalCollector(CurrentCollector, Collector):
 
     def _background_uses_device(self) -> bool:
         env = self._acting_env
-        acts_there = self._actor is None and uses_device(self.policy)
+        acts_there = self._loan is None and uses_device(self.policy)
         return acts_there or env.transform.cast.device != CPU or home_of(env.base_env) != CPU
 
 

@@ -1,65 +1,60 @@
-"""The parent's env as workers get it: a function that builds it again, and what has changed in it since."""
+"""The parent's env as workers get it: a function that builds it again."""
 
 from __future__ import annotations
 
 import pickle
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchrl import envs
-from torchrl.envs import EnvBase, Transform
+from torchrl.data.utils import CloudpickleWrapper
+from torchrl.envs import Compose, EnvBase, EnvCreator, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.acting_env import ActingEnv, split_at_cast
-from .._acting.shipping import dumps
+from .._acting.acting_env import split_at_cast, usable_env
+from .._acting.shipping import Parcel, dumps
 from .._builder.adoption import duplicate
+from .._builder.assembly import holding, statistics_follow
+from .._builder.gymnasium_envs import as_in_torchrl
 from .._builder.mps_ready import mps_ready
-from .._builder.simulator import batch_recipe, make_env, unwrap
-from .._builder.state import learnt_states
+from .._builder.ready_env import ReadyEnv
+from .._builder.simulator import OnHost, batch_recipe, enters_publicly, make_env, unwrap
 from .._transfer.devices import CPU
 
 
-class FollowedEnv:
-    """The statistics and the settings of the transforms that `env` has now."""
+class EnvRecipe(CloudpickleWrapper):
+    """A worker's env function: the user's own, or else one that copies `env`.
 
-    def __init__(self, env: ActingEnv) -> None:
-        self.env = env
-        self._transforms = self._warned_of = split_at_cast(env.owner)[0]
-        self._at_start = _settings(self._transforms)
-        self._changed: dict[tuple[int, type, str], Any] = {}
+    It is pickled already, so that it holds nothing of the device and suits `fork` too. Its class keeps TorchRL from
+    pickling it again in a way that would end the sharing of an `EnvCreator`'s memory.
+    """
 
-    def changes(self) -> tuple[bytes, dict[tuple[int, type, str], Any]]:
-        """The statistics, and each setting that has been changed. It warns of another stack, which workers miss."""
-        if (now := split_at_cast(self.env.owner)[0]) != self._warned_of:
-            self._warned_of = now
-            warnings.warn(
-                "Workers have built their envs, so they miss the change to the env's list of transforms. "
-                "Make a new collector.",
-                stacklevel=2,
-            )
-        for name, value in _settings(self._transforms).items():
-            if name in self._changed or self._at_start.get(name, value) != value:
-                self._changed[name] = value
-        return dumps(list(learnt_states(self._transforms).values()), "env's state"), dict(self._changed)
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel = parcel
 
+    @classmethod
+    def of(cls, env: EnvBase, function: Callable[[], Any] | None, is_as_in_torchrl: bool) -> EnvRecipe:
+        what = "env's stack" if function is None else "env function"
+        return cls(Parcel((function or _copier(env), is_as_in_torchrl), what, keeps_shared=shares_memory(function)))
 
-def warn_of_running_statistics(env: EnvBase) -> None:
-    """Tell the caller of `make_collector` of statistics that workers would update apart."""
-    for transform in split_at_cast(env)[0]:
-        if isinstance(transform, envs.VecNormV2 | envs.VecNorm) and not transform.frozen:
-            warnings.warn(
-                f"{type(transform).__name__} keeps updating in each worker, and nothing flows back, so the "
-                "parent's statistics will differ. Freeze it, or use normalize=True.",
-                stacklevel=4,
-            )
+    def __call__(self) -> EnvBase:
+        function, is_as_in_torchrl = self._parcel.open()
+        with holding(statistics_follow, True), holding(as_in_torchrl, is_as_in_torchrl):
+            return usable_env(OnHost(function)(), CPU)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
 
 
-def pickled_env(env: EnvBase, function: Callable[[], Any] | None) -> bytes:
-    """A pickled function that builds `env` again: the user's own if there is one."""
-    if function is not None:
-        return dumps(function, "env function")
+def shares_memory(function: Any) -> bool:
+    """Whether the envs that `function` makes share the state of their transforms between processes."""
+    return isinstance(getattr(function, "func", function), EnvCreator)
+
+
+def _copier(env: EnvBase) -> Callable[[], EnvBase]:
     simulator, _ = unwrap(env)
     try:
         source = batch_recipe(simulator) if isinstance(simulator, BatchedEnvBase) else simulator
@@ -69,19 +64,14 @@ def pickled_env(env: EnvBase, function: Callable[[], Any] | None) -> bytes:
             raise
         make_simulator = dumps(source, "env function")
     transforms = [duplicate(transform) for transform in split_at_cast(env)[0]]
+    is_ready, is_bare = isinstance(env, ReadyEnv), enters_publicly(env)
 
     def build() -> EnvBase:
         _upstream.renew_counters(transforms)
-        return mps_ready(unwrap(make_env(pickle.loads(make_simulator)))[0], *transforms, device=CPU)
+        copy = unwrap(make_env(pickle.loads(make_simulator)))[0]
+        if is_bare:
+            return mps_ready(copy, *transforms, device=CPU)
+        stack = TransformedEnv(copy, Compose(*([] if is_ready else transforms)), auto_unwrap=False)
+        return mps_ready(stack, *transforms, device=CPU) if is_ready else stack
 
-    return dumps(build, "env's stack")
-
-
-def _settings(transforms: list[Transform]) -> dict[tuple[int, type, str], Any]:
-    """The public numbers, flags and names of `transforms`, such as a step limit."""
-    return {
-        (index, type(transform), name): value
-        for index, transform in enumerate(transforms)
-        for name, value in vars(transform).items()
-        if not name.startswith("_") and isinstance(value, bool | int | float | str | None)
-    }
+    return build

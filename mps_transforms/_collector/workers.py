@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from tensordict import TensorDictBase
 
-from .._acting.acting_env import ActingEnv
+from .._acting.acting_env import ActingEnv, split_at_cast
 from .._acting.shipping import Sender
+from .._builder.gymnasium_envs import as_in_torchrl
 from .._lean.plan import Plan, describe, plan
 from .._lean.values import Unsupported
+from .._transfer.twins import twins_of
 from .base import CurrentCollector
 from .choice import insisting, obstacle
-from .in_worker import EnvRecipe, Feed, Update
+from .followed_env import FollowedEnv
+from .in_worker import Feed, Update
 from .policy import output_keys
-from .worker_envs import FollowedEnv, pickled_env
+from .worker_envs import EnvRecipe, shares_memory
 
 
 class Seat(NamedTuple):
@@ -38,8 +41,9 @@ class WorkersCollector(CurrentCollector):
         self._seats, self._options, self._lean = list(seats), kwargs, lean
         if lean:
             insisting(self._plan(), lean)
-        self.policy = seats[0].policy
-        self._followed = {env: FollowedEnv(env) for env in dict.fromkeys(self._envs())}
+        self.policy, self._is_as_in_torchrl = seats[0].policy, as_in_torchrl.get()
+        self._functions = {seat.env: seat.function for seat in reversed(seats)}  # What made each of the parent's envs.
+        self._followed = {env: FollowedEnv(env.owner, shares_memory(made)) for env, made in self._functions.items()}
         # Workers with the same policy and env share an update, which goes by the first of them.
         pairs = [(id(seat.policy), seat.env) for seat in seats]
         self._leaders = [pairs.index(pair) for pair in pairs]
@@ -47,7 +51,7 @@ class WorkersCollector(CurrentCollector):
         self._tracks_versions = bool(kwargs.get("track_policy_version"))
         self._versions, self._loads = [0] * len(seats), 0
         self._running = self._launching = self._shut = False
-        self._launch()
+        self._launch(is_first=True)
 
     def _start_workers(self, recipes: list[EnvRecipe], feeds: list[Feed], options: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -75,19 +79,29 @@ class WorkersCollector(CurrentCollector):
     def path(self) -> str:
         return describe(self._plan())
 
-    def _launch(self) -> None:
-        """Start workers, each with a seed of its own that `torch.manual_seed` decides."""
-        policy, updates = self.policy, self._updates()
-        self._outputs = list(map(output_keys, self._policies()))
-        sources = [(seat.env, seat.function) for seat in self._seats]
-        pickled = {(env, function): pickled_env(env.owner, function) for env, function in dict.fromkeys(sources)}
-        seeds = torch.randint(2**31, [len(sources)]).tolist()
+    def _launch(self, is_first: bool = False) -> None:
+        """Start workers, each with a seed of its own that `torch.manual_seed` decides, unless its function sets one."""
+        policy, updates, self._layout = self.policy, self._updates(), self._current_layout()
+        sources = [(seat.env.owner, seat.function) for seat in self._seats]
+        recipes = {source: EnvRecipe.of(*source, self._is_as_in_torchrl) for source in dict.fromkeys(sources)}
+        statistics = {env: followed.statistics() for env, followed in self._followed.items()}
         feeds = [
-            Feed(updates[i], seed, self._file_for(i), self._lean) for i, seed in zip(self._leaders, seeds, strict=True)
+            Feed(
+                first=updates[leader],
+                statistics=statistics[seat.env],
+                is_alike=seat.function is self._functions[seat.env],
+                seed=seed,
+                keeps_seed=is_first and seat.function is not None,
+                file=self._file_for(leader),
+                lean=self._lean,
+            )
+            for seat, leader, seed in zip(
+                self._seats, self._leaders, torch.randint(2**31, [len(sources)]).tolist(), strict=True
+            )
         ]
         try:
             self._launching = True
-            self._start_workers([EnvRecipe(pickled[source]) for source in sources], feeds, dict(self._options))
+            self._start_workers([recipes[source] for source in sources], feeds, dict(self._options))
             self._running = True
         finally:
             self._launching, self.policy = False, policy  # TorchRL has put its own there.
@@ -101,7 +115,7 @@ class WorkersCollector(CurrentCollector):
     def _revive(self) -> None:
         if self._shut:
             raise RuntimeError("This collector has been shut down. Make a new one with make_collector.")
-        if not self._running or self._outputs_changed():
+        if not self._running or self._layout_changed():
             self._halt()
             self._relaunch()
 
@@ -114,18 +128,23 @@ class WorkersCollector(CurrentCollector):
             self.total_frames, self.postproc = total_frames, postproc
             self._load_counters(counters)
 
-    def _outputs_changed(self) -> bool:
-        """Workers share the memory of their batches with the parent, so other keys need other workers."""
-        return self._outputs != list(map(output_keys, self._policies()))
+    def _current_layout(self) -> list[Any]:
+        """Workers share the memory of their batches with the parent, so other keys or transforms need other workers."""
+        return [*map(output_keys, self._policies()), *(split_at_cast(env.owner) for env in self._followed)]
+
+    def _layout_changed(self) -> bool:
+        return self._layout != self._current_layout()
 
     def _updates(self) -> dict[int, Update]:
         policies, changes = self._policies(), {env: each.changes() for env, each in self._followed.items()}
-        return {
-            leader: Update(
-                sender.pack(policies[leader]), *changes[self._seats[leader].env], list(self._versions), self._loads
-            )
-            for leader, sender in self._senders.items()
-        }
+        updates = {}
+        for leader, sender in self._senders.items():
+            twins = twins_of((env := self._seats[leader].env).owner)
+            twins.add_copies_in(policies[leader], env.owner)
+            twins.follow()
+            packed = sender.pack((policies[leader], twins.leaves()))
+            updates[leader] = Update(packed, changes[env], list(self._versions), self._loads)
+        return updates
 
     def _publish(self) -> None:
         if self._running:
@@ -136,14 +155,14 @@ class WorkersCollector(CurrentCollector):
             self._revive()
             self._publish()
             yield from self._batches_of_these_workers()
-            if not self._outputs_changed():
+            if not self._layout_changed():
                 return
 
     def _batches_of_these_workers(self) -> Iterator[TensorDictBase | None]:
         try:
             for batch in super().iterator():
                 yield batch
-                if self._outputs_changed():
+                if self._layout_changed():
                     return
                 self._publish()
         except (Exception, KeyboardInterrupt) as error:

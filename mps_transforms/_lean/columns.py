@@ -20,7 +20,7 @@ class Columns:
     def __init__(self, shape: torch.Size, into: TensorDictBase | None) -> None:
         self._shape, self._into, self._written, self._most = shape, into, 0, sys.maxsize
         self._frames: list[tuple[Values, Values]] = []
-        if into is not None and all(type(leaf) is Tensor for leaf in leaves_of(into).values()):
+        if into is not None and all(type(leaf) in (Tensor, torch.Size) for leaf in leaves_of(into).values()):
             self._most = max(1, HELD_BYTES * into.shape[-1] // into.bytes())
 
     def add(self, now: Values, outcome: Values) -> None:
@@ -32,17 +32,17 @@ class Columns:
     def write(self) -> TensorDictBase:
         """Store the frames that wait, and return the batch."""
         (nows, outcomes), into, axis = zip(*self._frames, strict=True), self._into, len(self._shape)
-        if unforeseen := [key for key in nows[-1] if type(key) is tuple and key[0] == "next"]:
-            raise RuntimeError(
-                f"The policy has begun to write {unforeseen[0]!r}, which needs TorchRL's loop. Pass lean=False."
-            )
         batch = TensorDict(batch_size=(*self._shape, len(nows))) if into is None else into
         for prefix, rows in (((), nows), (("next",), outcomes)):
-            for key in rows[0].keys() & rows[-1].keys():
+            keys = set(rows[0]).intersection(*rows)
+            sizes = {key: rows[0][key] for key in keys if type(rows[0][key]) is torch.Size}
+            for key in keys - sizes.keys():
                 column = [row[key] for row in rows]
                 if into is not None and type(place := into.get((*prefix, key), None)) is Tensor:
                     stack(column, axis, as_value(place.narrow(axis, self._written, len(column))))
                 elif into is None or place is not None:
                     batch.set((*prefix, key), as_leaf(stack(column, axis)))
+            for key in sorted(sizes, key=len) if into is None else ():
+                batch[(*prefix, *key[:-1])].batch_size = (*batch.shape, *sizes[key][axis:])
         self._written, self._frames = self._written + len(nows), []
         return batch

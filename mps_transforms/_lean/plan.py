@@ -9,11 +9,12 @@ from tensordict import NestedKey
 from torchrl.envs import EnvBase, SerialEnv
 
 from .._builder.simulator import unwrap
-from .._transfer.trees import path_of
+from .._transfer.users_code import is_stock, is_stock_pytorch
+from .loop import steers_the_env
 from .sources import Serial, Single
 from .stack import Source, Stack
-from .steps import Step, steps_of
-from .values import Unsupported, is_unchanged
+from .steps import Step, step_of
+from .values import Unsupported
 
 _WORTH_RECORDING = 6
 """A recording costs about as much as this many calls, and serves for one batch."""
@@ -23,24 +24,26 @@ class Plan(NamedTuple):
     """It holds the settings of the moment, so each batch has a new one."""
 
     env: Source
-    policy: list[Step]
+    policy: Step
 
 
 def plan(env: EnvBase, policy: Any, outputs: Iterable[NestedKey], steps: int) -> Plan | Unsupported:
     """How to take `steps` steps with `policy`, which writes `outputs`. It steps and changes nothing."""
-    records = steps >= _WORTH_RECORDING
+    records = steps >= _WORTH_RECORDING and is_stock_pytorch()
 
     def source_of(env: EnvBase) -> Source:
         simulator, transforms = unwrap(env)
-        if not is_unchanged(env):
+        if env is not simulator and not (is_stock(env) and is_stock(env.transform)):
             raise Unsupported("a method of the env has been replaced")
+        if any(not isinstance(key, str) for key in env.done_keys):
+            raise Unsupported(f"the env has the flags {env.done_keys}")
         source = Serial(simulator, source_of) if type(simulator) is SerialEnv else Single(simulator)
         return Stack(source, transforms, records)
 
     try:
-        if ahead := [key for key in outputs if path_of(key)[0] == "next"]:
+        if ahead := [key for key in outputs if steers_the_env(key)]:
             raise Unsupported(f"the policy writes {ahead[0]!r}")
-        return Plan(source_of(env), list(steps_of(policy, env.batch_size, records)))
+        return Plan(source_of(env), step_of(policy, env.batch_size, records))
     except Unsupported as reason:
         return reason
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
+from .._acting import object_graph as graph
+from .._transfer.users_code import is_users, watching_calls
 from .replay import Call, compiled, tensors_in
-from .values import Leaves, Values, on_values, to_leaves, to_values
+from .settings import Settings, while_unchanged
+from .values import Leaves, Values, fits_numpy, on_values, to_leaves, to_values
 
 _LAYOUT = frozenset(
     {"__get__", "__len__", "dim", "ndimension", "numel", "size", "stride", "is_floating_point", "is_complex"}
@@ -25,9 +29,9 @@ _SHAPED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique",
 class Recorded:
     """`function` as one of values, whose first call is recorded. It updates its last argument, and else only tensors.
 
-    The recording is used only if the call never looked at a value that can differ at the next. It reads the tensors of
-    `owner` where they lie, and holds the plain settings of that moment, so it serves for one batch. A `lock`
-    that the function takes is held for each replay too.
+    The recording is used only if the call ran none of the user's code and never looked at a value that can differ at
+    the next, and only while the settings of `owner` hold. It reads the tensors of `owner` where they lie. A `lock` that
+    the function takes is held for each replay too.
     """
 
     def __init__(self, function: Callable[..., Leaves], owner: Any, lock: Any = None) -> None:
@@ -40,10 +44,16 @@ class Recorded:
     def _record(self, *given: Values) -> Values:
         # A tensor under two keys would leave it open which of them is read.
         inputs = [{key: v.detach() if type(v) is Tensor else v for key, v in to_leaves(each).items()} for each in given]
-        with _Recorder() as recorder:
+        modules: set[str] = set()
+        with _Recorder() as recorder, watching_calls(lambda frame: modules.add(frame.f_globals.get("__name__", ""))):
             result = self._function(*inputs)
-        replay = _replay(recorder.calls, inputs, result, self._owner)
-        self._current = on_values(self._function) if replay is None else _holding(self._lock, replay)
+        self._current = stock = on_values(self._function)
+        if not any(map(is_users, modules)) and not _decides_by_data(recorder.calls, inputs):
+            held = {id(node) for level, _ in graph.levels(self._owner) for node in level if isinstance(node, Tensor)}
+            decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in held]
+            if all(map(fits_numpy, decisive)) and (replay := _replay(recorder.calls, inputs, result, held)):
+                settings = Settings(self._owner, decisive=decisive)
+                self._current = while_unchanged(settings, _holding(self._lock, replay), stock)
         return to_values(result)
 
 
@@ -69,6 +79,10 @@ class _Recorder(TorchFunctionMode):
         versions = list(map(_upstream.version, reads))
         result = func(*args, **kwargs)
         writes = [each for each, version in zip(reads, versions, strict=True) if _upstream.version(each) != version]
+        if None in versions:  # In inference mode nothing counts writes, so the call's form must tell.
+            targets = [result, args[:1] if name == "__setitem__" or re.search("[a-z]_$", name) else ()]
+            written = set(map(id, tensors_in(targets))) if _may_write(name, kwargs) else set()
+            writes += [each for each in reads if each.is_inference() and id(each) in written]
         before, self._random_state = self._random_state, torch.get_rng_state()
         is_random = not before.equal(self._random_state) or kwargs.get("generator") is not None
         by_mask = name == "__getitem__" and any(each.dtype == torch.bool for each in reads[1:])
@@ -77,13 +91,30 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
-def _replay(calls: list[Call], inputs: list[Leaves], result: Leaves, owner: Any) -> Callable[..., Values] | None:
+def _may_write(name: str, kwargs: dict[str, Any]) -> bool:
+    return (name.endswith("_") and not name.startswith("__get")) or bool(kwargs.get("inplace")) or "out" in kwargs
+
+
+def _replay(calls: list[Call], inputs: list[Leaves], result: Leaves, held: set[int]) -> Callable[..., Values] | None:
     """A function that makes `calls` again, or `None` if that might not be what the code would do."""
-    outputs = {key: value for key, value in result.items() if value is not inputs[-1].get(key)}
-    if not all(isinstance(value, Tensor) for value in outputs.values()) or _decides_by_data(calls, inputs):
+    outputs = {key: value for key, value in result.items() if not _is_same(value, inputs[-1].get(key))}
+    if not all(isinstance(value, Tensor) for value in outputs.values()):
         return None
     removed = [key for key in inputs[-1] if key not in result]
-    return compiled(_needed(calls, list(outputs.values())), inputs, outputs, removed, owner)
+    return compiled(_needed(calls, list(outputs.values())), inputs, outputs, removed, held)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (type(new) is type(old) is torch.Size and new == old)
+
+
+def _read_for_decisions(calls: list[Call]) -> list[Tensor]:
+    """The tensors from which Python has seen a value, and all that those were made from."""
+    read: dict[int, Tensor] = {}
+    for call in reversed(calls):
+        if call.decides or not read.keys().isdisjoint(map(id, tensors_in(call.result))):
+            read |= {id(each): each for each in call.reads}
+    return list(read.values())
 
 
 def _decides_by_data(calls: list[Call], inputs: list[Leaves]) -> bool:

@@ -11,7 +11,6 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 
-from .._acting import object_graph as graph
 from .values import NUMPY_DTYPES, Leaves, Values, fits_numpy
 
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
@@ -37,10 +36,10 @@ class Call(NamedTuple):
 
 
 def compiled(
-    calls: list[Call], inputs: list[Leaves], outputs: Leaves, removed: list[NestedKey], owner: Any
+    calls: list[Call], inputs: list[Leaves], outputs: Leaves, removed: list[NestedKey], held: set[int]
 ) -> Callable[..., Values] | None:
-    """A function of values like `inputs` that updates the last, or `None` if a tensor's origin is unknown."""
-    source, parameters = _Source(owner), [f"given{index}" for index in range(len(inputs))]
+    """A function of values like `inputs` that updates the last, or `None` if it reads a tensor that isn't `held`."""
+    source, parameters = _Source(held), [f"given{index}" for index in range(len(inputs))]
     for parameter, leaves in zip(parameters, inputs, strict=True):
         for key, leaf in leaves.items():
             (source.arrays if fits_numpy(leaf) else source.tensors)[id(leaf)] = f"{parameter}[{source.constant(key)}]"
@@ -70,13 +69,13 @@ def _code(text: str) -> Any:
 class _Source:
     """The lines of a replay. Every object reaches them by a name of ours, and no text is taken from the user."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, held: set[int]) -> None:
         self.tensors: dict[int, str] = {}  # By the id of a recorded tensor, its name in the replay.
         self.arrays: dict[int, str] = {}
         self.constants: dict[str, Any] = {}
         self.lines: list[str] = []
         self._same: dict[int, Tensor] = {}
-        self._held = {id(node) for level, _ in graph.levels(owner) for node in level if isinstance(node, Tensor)}
+        self._held = held
 
     def add(self, call: Call) -> None:
         results = tensors_in(call.result)

@@ -14,8 +14,9 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 from .. import _upstream
 from .._builder import gymnasium_envs
 from .._transfer.trees import path_of
+from .._transfer.users_code import is_stock
 from .stack import Source
-from .values import NUMPY_DTYPES, Unsupported, Values, is_unchanged, stack
+from .values import NUMPY_DTYPES, Unsupported, Values, stack
 
 _FLAGS = ("done", "terminated", "truncated")
 
@@ -25,12 +26,11 @@ class Adapter:
 
     def __init__(self, env: Any) -> None:
         _check(env)
-        self.gym, self.shape, self._repeats = _upstream.wrapped(env), env.batch_size, env.wrapper_frame_skip
+        self.gym, self.shape, self._env = _upstream.wrapped(env), env.batch_size, env
         spec, leaves = env.full_action_spec["action"], env.observation_spec.items(True, True)
         self.is_one_hot = type(spec) is OneHot
-        self._is_number = not self.shape and (
-            self.is_one_hot or (type(spec) is Categorical and spec.shape.numel() == 1)
-        )
+        choices = spec.shape[:-1] if self.is_one_hot else spec.shape if type(spec) is Categorical else None
+        self._is_number = not self.shape and choices is not None and choices.numel() == 1
         self.observations = {key: (NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape)) for key, leaf in leaves}
         self.reward = NUMPY_DTYPES[env.reward_spec.dtype], tuple(env.reward_spec.shape)
 
@@ -42,10 +42,10 @@ class Adapter:
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
         action, total = int(action) if self._is_number else action, 0
-        for _ in range(self._repeats):
+        for _ in range(repeats := self._env.wrapper_frame_skip):
             observation, reward, terminated, truncated, _ = self.gym.step(action)
             total = total if reward is None else total + reward
-            if self._repeats > 1 and np.any(terminated | truncated):
+            if repeats > 1 and np.any(terminated | truncated):
                 break
         return observation, total, terminated, truncated
 
@@ -87,7 +87,7 @@ class Serial:
 
     def __init__(self, env: SerialEnv, make: Callable[[Any], Source]) -> None:
         members, self.shape = _upstream.members_of(env), env.batch_size
-        if len(self.shape) > 1 or not is_unchanged(env) or (kept := _upstream.last_resets(env)) is None:
+        if len(self.shape) > 1 or not is_stock(env) or (kept := _upstream.last_resets(env)) is None:
             raise Unsupported("the SerialEnv has batched or unlike members, or no buffers, or a replaced method")
         self._kept = {key: kept[key].numpy() for key in (*env.observation_spec.keys(True, True), *env.done_keys)}
         is_bare = all(type(member) in (GymEnv, GymWrapper) for member in members)
@@ -121,7 +121,7 @@ def _check(env: Any) -> None:
     if type(env) not in (GymEnv, GymWrapper):
         raise Unsupported(f"the simulator is a {type(env).__name__}, and no Gymnasium env or SerialEnv of those")
     gym = _upstream.wrapped(env)
-    if not gymnasium_envs.is_env(gym) or not is_unchanged(env) or not _upstream.takes_arrays(env):
+    if not gymnasium_envs.is_env(gym) or not is_stock(env) or not _upstream.takes_arrays(env):
         raise Unsupported("the env is from the old gym, takes tensors, or has a replaced method")
     if env.info_dict_reader:
         raise Unsupported("the env reads its info")
@@ -130,6 +130,8 @@ def _check(env: Any) -> None:
     if env.action_keys != ["action"] or env.reward_keys != ["reward"] or set(env.done_keys) != set(_FLAGS):
         raise Unsupported(f"the env has the keys {env.action_keys + env.reward_keys + env.done_keys}")
     action = env.full_action_spec["action"]
+    if not is_stock(action):
+        raise Unsupported("the action's spec is the user's own")
     if type(action) not in (Categorical, OneHot) and not isinstance(action, Bounded | Unbounded):
         raise Unsupported(f"the action is a {type(action).__name__}")
     for key, leaf in env.observation_spec.items(True, True):
@@ -138,15 +140,19 @@ def _check(env: Any) -> None:
 
 
 def _at(observation: Mapping[str, Any], key: NestedKey) -> Any:
-    if key == "observation" and key not in observation:
-        return observation["state"]  # TorchRL's name for what stands beside the pixels.
-    for name in path_of(key):
+    first, *rest = path_of(key)
+    if first == "observation" and first not in observation:
+        first = "state"  # TorchRL renames that.
+    for name in (first, *rest):
         observation = observation[name]
     return observation
 
 
 def _array(values: Sequence[Any], layout: tuple[np.dtype, tuple[int, ...]], batch: tuple[int, ...]) -> np.ndarray:
-    return np.array(values, layout[0]).reshape(batch + layout[1])
+    try:
+        return np.array(values, layout[0]).reshape(batch + layout[1])
+    except ValueError:  # Such as a reward that is a number for one member, and an array for another.
+        return np.array([np.reshape(value, layout[1]) for value in values], layout[0]).reshape(batch + layout[1])
 
 
 def _not_done(shape: torch.Size) -> Values:

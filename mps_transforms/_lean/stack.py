@@ -12,9 +12,12 @@ from torchrl.envs import Transform
 
 from .. import _upstream
 from .._transfer.tensors import NARROW
+from .._transfer.trees import path_of
+from .._transfer.users_code import is_stock
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.norm import OUTLIER, ObservationNorm
 from .recording import Recorded
+from .settings import Settings, while_unchanged
 from .values import (
     NUMPY_DTYPES,
     Leaves,
@@ -22,7 +25,6 @@ from .values import (
     Values,
     as_leaf,
     as_value,
-    is_unchanged,
     leaves_of,
     on_values,
     tensordict_of,
@@ -82,36 +84,46 @@ class Stack:
         return fresh
 
     def _stage(self, transform: Transform, resets: bool) -> Stage:
+        role = "reset" if resets else "step"
         if isinstance(transform, DeviceCast):
             return _narrowing(transform)
         if isinstance(transform, ObservationNorm):
-            return _normalising(transform)
-        return self._lean(_upstream.method_of(transform, "reset" if resets else "step"), transform)
+            settings = Settings(transform, decisive=[transform.standard_normal])
+            return while_unchanged(settings, _normalising(transform), on_values(self._method(transform, role)))
+        return self._lean(transform, role)
 
     def _inverse(self, transform: Transform) -> Callable[[Values], Values] | None:
         if not isinstance(transform, DeviceCast):
-            return self._lean(_upstream.method_of(transform, "inverse"), transform) if transform.in_keys_inv else None
-        side = transform.crossing.simulator
-        if side is None or not side.widens:
+            return self._lean(transform, "inverse") if transform.in_keys_inv else None
+        side, exact = transform.crossing.simulator, transform.crossing.exact
+        if side is None or not (wide := [key for key, dtype in side.dtypes.items() if dtype in NARROW]):
             return None
-        return lambda now: (
-            now | {key: as_value(side.restore((key,), as_leaf(now[key]), False)) for key in side.dtypes if key in now}
-        )
 
-    def _lean(self, method: Callable[..., Any], transform: Transform) -> Callable[..., Values]:
+        def inverse(now: Values) -> Values:
+            for key in now.keys() & wide:
+                now[key] = as_value(side.restore(path_of(key), exact.widened(path_of(key), as_leaf(now[key])), False))
+            return now
+
+        return inverse
+
+    def _method(self, transform: Transform, role: str) -> Callable[..., Leaves]:
         def function(*given: Leaves) -> Leaves:
+            method = getattr(transform, _upstream.TRANSFORM_METHODS[role])
             return leaves_of(method(*(tensordict_of(leaves, self.shape) for leaves in given)))
 
+        return function
+
+    def _lean(self, transform: Transform, role: str) -> Callable[..., Values]:
         if not (self._records and _is_set_up(transform)):
-            return on_values(function)
-        return Recorded(function, vars(transform), getattr(transform, "lock", None))
+            return on_values(self._method(transform, role))
+        return Recorded(self._method(transform, role), transform, getattr(transform, "lock", None))
 
 
 def _check(transform: Transform) -> None:
     name = type(transform).__name__
     if type(transform) not in KNOWN:
         raise Unsupported(f"the transform {name} isn't one that it knows")
-    if not is_unchanged(transform):
+    if not is_stock(transform):
         raise Unsupported(f"a method of the {name} has been replaced")
     if isinstance(transform, envs.VecNormV2) and not transform.stateful:
         raise Unsupported("the VecNormV2 keeps its statistics in the data")
@@ -123,9 +135,15 @@ def _is_set_up(transform: Transform) -> bool:
 
 
 def _narrowing(cast: DeviceCast) -> Stage:
+    side = cast.crossing.simulator
+    read_again = set() if side is None else set(side.dtypes)  # All the transforms that are known declare that.
+
     def stage(given: Values, output: Values) -> Values:
         for key, value in output.items():
             if value.dtype in _NARROW:
+                if key in read_again:
+                    resets = {"_reset": as_leaf(given["_reset"])} if "_reset" in given else None
+                    cast.crossing.exact.keep(path_of(key), as_leaf(value.copy()), resets=resets)
                 try:
                     with np.errstate(all="ignore", over="raise"):
                         output[key] = value.astype(_NARROW[value.dtype])

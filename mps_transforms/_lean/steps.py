@@ -1,9 +1,9 @@
-"""A policy as a list of functions of values. The user's modules, functions and hooks run at every step."""
+"""A policy as a function of values. The user's modules, functions and hooks run at every step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from enum import Enum
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,10 @@ from torch import Tensor, nn
 from torchrl.modules import MLP, EGreedyModule, QValueModule, SafeProbabilisticModule, TanhModule
 
 from .. import _upstream
-from .._acting.mentions import is_users
+from .._transfer.users_code import is_stock
 from .recording import Recorded
-from .values import Leaves, Values, as_leaf, as_value, is_unchanged, leaves_of, on_values, tensordict_of
+from .settings import Settings, while_unchanged
+from .values import Leaves, Values, as_leaf, as_value, leaves_of, on_values, tensordict_of
 
 Step = Callable[[Values], Values]
 
@@ -35,24 +36,29 @@ _LAYERS = (
     *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
     *(NormalParamExtractor, AddStateIndependentNormalScale, biased_softplus),
 )
-_PLAIN = (Tensor, bool, int, float, str, Enum, type(None))
 
 
-def steps_of(policy: Any, shape: torch.Size, records: bool) -> Iterator[Step]:
-    """What to call in turn for one action."""
+def step_of(policy: Any, shape: torch.Size, records: bool) -> Step:
+    """What to call for one action."""
     whole = _as_it_is(policy, shape)
     if not _is_stock(policy):
-        yield on_values(whole)
-    elif _is_sequence(policy):
-        for part in _upstream.parts_of(policy):
-            yield from steps_of(part, shape, records)
-    elif type(policy).forward is TensorDictModule.forward and _upstream.calls_by_position(policy):
-        is_stock = records and _is_pure_network(policy.module)
-        yield Recorded(whole, policy) if is_stock else _Wrapper(policy, on_values(whole), shape)
-    elif records and _is_pure(policy):
-        yield Recorded(whole, policy)
-    else:
-        yield on_values(whole)
+        return on_values(whole)
+    if _is_sequence(policy):
+        parts = _upstream.parts_of(policy)
+        in_turn = functools.partial(_in_turn, [step_of(part, shape, records) for part in parts])
+        return while_unchanged(Settings(policy, parts), in_turn, on_values(whole))
+    if type(policy).forward is TensorDictModule.forward and _upstream.calls_by_position(policy):
+        if records and _is_pure_network(policy.module):
+            return Recorded(whole, policy)
+        direct = _Wrapper(policy, on_values(whole), shape)
+        return while_unchanged(Settings(policy, [policy.module]), direct, on_values(whole))
+    return Recorded(whole, policy) if records and _is_pure(policy) else on_values(whole)
+
+
+def _in_turn(steps: list[Step], values: Values) -> Values:
+    for step in steps:
+        values = step(values)
+    return values
 
 
 def _as_it_is(policy: Callable[[TensorDictBase], Any], shape: torch.Size) -> Callable[[Leaves], Leaves]:
@@ -73,7 +79,9 @@ class _Wrapper:
     def __call__(self, values: Values) -> Values:
         if not self._is_direct:
             self._is_direct = all(type(values.get(key)) in (np.ndarray, Tensor) for key in self._reads)
-            return self._whole(values)
+            values = self._whole(values)
+            self._is_direct &= all(key in values or key == "_" for key in self._writes)  # Not inside a whole group.
+            return values
         result = self._module(*[as_leaf(values[key]) for key in self._reads])
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(self._writes) or any(type(each) is not Tensor for each in results):
@@ -85,9 +93,7 @@ class _Wrapper:
 
 def _is_stock(policy: Any) -> bool:
     """Whether `policy` is a library's module, and nothing of the user's runs around its `forward`."""
-    if not isinstance(policy, nn.Module) or is_users(type(policy)) or skip_existing():
-        return False
-    return is_unchanged(policy) and not _upstream.has_hooks(policy)
+    return isinstance(policy, nn.Module) and is_stock(policy) and not (_upstream.has_hooks(policy) or skip_existing())
 
 
 def _is_sequence(policy: nn.Module) -> bool:
@@ -98,23 +104,14 @@ def _is_sequence(policy: nn.Module) -> bool:
 
 
 def _is_pure_network(net: Any) -> bool:
-    """Whether `net` is made of stock layers alone, which hold no function of the user's."""
-    return isinstance(net, nn.Module) and all(
-        type(layer) in _LAYERS and _is_stock(layer) and getattr(layer, "scale_mapping", None) in _scale_mappings(layer)
-        for layer in net.modules()
-    )
-
-
-def _scale_mappings(layer: nn.Module) -> tuple[Any, ...]:
-    return None, "exp", torch.exp, nn.functional.softplus, *layer.children()
+    """Whether `net` is made of stock layers alone."""
+    return isinstance(net, nn.Module) and all(type(layer) in _LAYERS and _is_stock(layer) for layer in net.modules())
 
 
 def _is_pure(module: Any) -> bool:
-    """Whether `module` runs only library code, which changes nothing but tensors."""
+    """Whether the library code of `module` changes nothing but tensors."""
     if type(module) in _SAMPLERS:
-        kind, options = module.distribution_class, dict(module.distribution_kwargs).values()
-        is_library = isinstance(kind, type) and not is_users(kind) and all(isinstance(each, _PLAIN) for each in options)
-        return is_library and not _upstream.has_own_generator(module)
+        return not _upstream.has_own_generator(module)
     if type(module) is EGreedyModule:
-        return module.action_mask_key is None and not any(is_users(type(each)) for each in module.spec.values())
+        return module.action_mask_key is None
     return type(module) in (QValueModule, TanhModule)

@@ -11,17 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor, nn
 
 from .. import _upstream
-from .._acting.mentions import is_users
+from .._transfer.trees import path_of
 
 Values = dict[NestedKey, Any]
 """An array for each key. What NumPy can't hold, such as bfloat16 or text, is as a tensordict has it."""
 
 Leaves = dict[NestedKey, Any]
 """The same with tensors."""
+
+BATCH_SIZE = "<batch size>"
+"""Under this name a group keeps a batch size that isn't its parent's, such as one with a dimension for agents."""
 
 _SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()}
@@ -53,14 +56,31 @@ def to_leaves(values: Values) -> Leaves:
     return {key: as_leaf(value) for key, value in values.items()}
 
 
-def leaves_of(data: TensorDictBase) -> Leaves:
-    return dict(data.items(True, True, is_leaf=is_leaf_nontensor))
+def leaves_of(data: TensorDictBase, group: tuple[str, ...] = ()) -> Leaves:
+    """A plain group is opened, and gives its batch size too if it has one of its own. Any other stays whole."""
+    leaves: Leaves = {}
+    for name, value in data.items():
+        if type(value) is not TensorDict:
+            leaves[(*group, name) if group else name] = value
+            continue
+        leaves |= leaves_of(value, (*group, name))
+        if value.batch_size != data.batch_size:
+            leaves[*group, name, BATCH_SIZE] = value.batch_size
+    return leaves
 
 
 def tensordict_of(leaves: Leaves, shape: torch.Size) -> TensorDict:
-    if all(type(key) is str for key in leaves):
+    """The reverse of `leaves_of`. A group that stayed whole is copied, since an earlier frame may hold it."""
+    if all(type(key) is str and type(leaf) is Tensor for key, leaf in leaves.items()):
         return _upstream.plain_tensordict(dict(leaves), shape)
-    return TensorDict(leaves, shape)
+    entries = {key: leaf for key, leaf in leaves.items() if type(leaf) is not torch.Size}
+    data = TensorDict(
+        {key: leaf.copy() if is_tensor_collection(leaf) else leaf for key, leaf in entries.items()}, shape
+    )
+    for key in sorted(leaves.keys() - entries.keys(), key=len):
+        if (group := data.get(path_of(key)[:-1], None)) is not None:
+            group.batch_size = leaves[key]
+    return data
 
 
 def stack(column: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
@@ -73,10 +93,3 @@ def stack(column: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
 def on_values(function: Callable[..., Leaves]) -> Callable[..., Values]:
     """`function`, which takes and returns leaves, as a function of values."""
     return lambda *given: to_values(function(*map(to_leaves, given)))
-
-
-def is_unchanged(thing: object) -> bool:
-    """Whether the user has put no function of their own in the place of one of the methods of `thing`."""
-    cls = type(thing)
-    replaced = [value for name, value in vars(thing).items() if callable(value) and callable(getattr(cls, name, None))]
-    return all(getattr(each, "__self__", None) is thing and not is_users(each) for each in replaced)

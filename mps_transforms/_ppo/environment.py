@@ -27,23 +27,22 @@ def make_env(
     """`count` copies of a Gymnasium env, normalised, with each episode's return."""
     import gymnasium
 
+    from .._builder.spaces import readable
+
     name = name.strip()
     env = mps_ready(name, device=device)
     check_fits(env, name)
-    transforms, dtype = [RewardSum()], env.observation_spec["observation"].dtype
-    if not dtype.is_floating_point:
-        transforms.append(DTypeCastTransform(dtype, torch.float32, in_keys=["observation"]))
-
     if envpool:
         env = mps_ready(functools.partial(_pool, name, count), device=device)
     elif count > 1:
-        is_flattened = env.observation_space != env.unwrapped.observation_space
-        wrappers = [gymnasium.wrappers.FlattenObservation] if is_flattened else []
-        env = mps_ready(gymnasium.make_vec(name, count, "sync", wrappers=wrappers), device=device)
+        env = mps_ready(gymnasium.make_vec(name, count, "sync", wrappers=[readable]), device=device)
     elif render_mode is not None:
         if render_mode not in env.metadata.get("render_modes", ()):
             raise ValueError(f"{name} draws no pictures: it has no render mode {render_mode!r}. Leave --video out.")
         env = mps_ready(gymnasium.make(name, render_mode=render_mode), device=device)
+    transforms, dtype = [RewardSum()], env.observation_spec["observation"].dtype
+    if not dtype.is_floating_point:
+        transforms.append(DTypeCastTransform(dtype, torch.float32, in_keys=["observation"]))
     if seed is not None:
         env.set_seed(seed)
     return mps_ready(env, *transforms, device=device, normalize=True, stats_frames=stats_frames)

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensordict import TensorDict
-from torch import nn
 from torchrl.collectors import AsyncBatchedCollector, Evaluator
 from torchrl.envs import EnvBase
 
-from .._acting.actor import Actor
+from .. import _upstream
 from .._acting.mentions import code_mentions_mps
 from .._acting.shipping import dumps
+from .._acting.thread_copy import ThreadCopy, needs_a_copy
 from .._builder.mps_ready import mps_ready
 from .._builder.simulator import DevicesMeanCPU, OnHost, host_of
 from .._collector.delivery import Delivery
@@ -22,7 +21,6 @@ from .._collector.policy import materialize
 from .._collector.weights import load_weights, requested_updates
 from .._transfer.devices import CPU, resolve_device
 from .._transfer.mixing import mixed
-from .._transfer.pytrees import brought_down
 from .._transfer.simulator_side import home_of
 from .collectors import DEVICES, asks_for_mps, device_of_env
 from .envs import on_host
@@ -36,14 +34,15 @@ def hooks() -> Iterator[Hook]:
 
 
 class _FollowingEvaluator(Evaluator):
-    """Hands the copy that it evaluates the weights of the program's policy, on the thread that asks."""
+    """Reads the program's policy on the thread that asks, and updates its copy just before each evaluation."""
 
-    followed: nn.Module
+    followed: Any
+    copy: ThreadCopy
 
     def _prepare_weights_dict(self, weights: Any, weights_dict: dict[str, Any] | None) -> Any:
         given = dict(weights_dict or {})
         load_weights(self.followed, given.pop("policy", weights))  # TorchRL leaves them in the policy too.
-        return super()._prepare_weights_dict(_weights_of(self.followed), given)
+        return (super()._prepare_weights_dict(None, given) or {}) | {"policy": self.copy.read(self.followed)}
 
 
 class _InTheForeground(Evaluator):
@@ -55,13 +54,14 @@ class _InTheForeground(Evaluator):
 
 
 class _FollowingCollector(AsyncBatchedCollector):
-    """Sends its server the weights of the program's policy before each batch, and when it is told to."""
+    """Updates its server's copy of the program's policy before each batch, and when it is told to."""
 
-    followed: nn.Module
+    followed: Any
+    copy: ThreadCopy
 
     def update_policy_weights_(self, policy_or_weights: Any = None, **named: Any) -> None:
         load_weights(self.followed, requested_updates(policy_or_weights, **named)["policy"])
-        super().update_policy_weights_(_weights_of(self.followed))
+        _upstream.between_inferences(self, self.copy.read(self.followed))
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
@@ -99,14 +99,21 @@ def _construct_evaluator(
     env = env if isinstance(env, EnvBase) else env()
     policy = factory(env) if policy is None and factory else policy
     host = host_of(env) if home_of(host_of(env)) == CPU else mps_ready(env, device=CPU)
-    if code_mentions_mps(policy) or home_of(host.base_env if hasattr(host, "base_env") else host) != CPU:
+    acting, copy = policy, ThreadCopy(host)
+    if can_leave := home_of(host.base_env if hasattr(host, "base_env") else host) == CPU:
+        materialize(policy, host)
+        acting = copy.read(policy)() if needs_a_copy(policy) else policy
+    if not can_leave or code_mentions_mps(acting):
         evaluator.__class__ = mixed(type(evaluator), _InTheForeground)
         return stock(evaluator, env, policy, **options)
-    materialize(policy, host)
-    copy = Actor().refresh(policy)
-    if copy is not policy and isinstance(policy, nn.Module):
-        evaluator.__class__, evaluator.followed = mixed(type(evaluator), _FollowingEvaluator), policy
-    return stock(evaluator, host, copy, **options | on_the_cpu)
+    stock(evaluator, host, acting, **options | on_the_cpu)
+    if acting is not policy:
+        evaluator.__class__, evaluator.followed, evaluator.copy = (
+            mixed(type(evaluator), _FollowingEvaluator),
+            policy,
+            copy,
+        )
+        _upstream.update_policy_by_call(evaluator)
 
 
 def _construct_batched(stock: Callable[..., None], collector: Any, create_env_fn: Any, **options: Any) -> None:
@@ -120,11 +127,8 @@ def _construct_batched(stock: Callable[..., None], collector: Any, create_env_fn
         options["postproc"] = Delivery(resolve_device(named), options.get("postproc"))
     if (factory := options.get("policy_factory")) is not None:
         options["policy_factory"] = _Shipped(dumps(factory, "policy factory"))
-    elif (copy := Actor().refresh(policy := options.get("policy"))) is not policy:
-        collector.__class__, collector.followed = mixed(type(collector), _FollowingCollector), policy
-        options["policy"] = copy
+    elif needs_a_copy(policy := options.get("policy")):
+        collector.__class__ = mixed(type(collector), _FollowingCollector)
+        collector.followed, collector.copy = policy, ThreadCopy()
+        options["policy"] = collector.copy.read(policy)()
     return stock(collector, list(map(on_host, create_env_fn)), **options | {"device": None, "device_config": None})
-
-
-def _weights_of(policy: nn.Module) -> TensorDict:
-    return brought_down(TensorDict.from_module(policy).data)

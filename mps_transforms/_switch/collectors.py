@@ -16,7 +16,8 @@ from .._acting.acting_env import split_at_cast
 from .._acting.mentions import code_mentions_mps, holds_mps, is_mps, mentions_mps
 from .._buffers.ready import is_local, make_ready
 from .._buffers.storage import follows_its_data
-from .._builder.assembly import statistics_follow
+from .._builder.assembly import holding, statistics_follow
+from .._builder.gymnasium_envs import as_in_torchrl
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import host_of, unwrap
 from .._collector.delivery import Delivery
@@ -118,11 +119,8 @@ def _switched(options: dict[str, Any]) -> Any:
         if not in_workers and mentions_mps(options.get("postproc")):
             options["postproc"] = Delivery(device, options["postproc"])
     hosts = list(map(host_of, sources)) if isinstance(sources, list | tuple) else host_of(sources)
-    token = statistics_follow.set(True)  # Nothing is calibrated unasked.
-    try:
+    with holding(statistics_follow, True), holding(as_in_torchrl, True):  # Nothing is calibrated or mended unasked.
         return make_collector(hosts, device=device, **options)
-    finally:
-        statistics_follow.reset(token)
 
 
 def _build_here(options: dict[str, Any]) -> None:

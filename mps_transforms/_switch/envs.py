@@ -13,12 +13,14 @@ from torchrl.envs import DeviceCastTransform, EnvBase, EnvCreator, EnvMetaData, 
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.actor import uses_device
-from .._acting.mentions import code_mentions_mps, holds_mps, is_mps, is_users, methods_of
+from .._acting.loan import uses_device
+from .._acting.mentions import code_mentions_mps, holds_mps, is_mps
+from .._acting.object_graph import methods_of
 from .._builder.adoption import place
 from .._builder.simulator import OnHost, host_of
 from .._builder.stepping import CastEnv
 from .._transfer.devices import CPU, resolve_device
+from .._transfer.users_code import is_users
 from .._transforms.stack import flatten
 from .face import Face, give_face, take_face_off, with_face
 from .hook import Hook, overriding

@@ -17,6 +17,7 @@ from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import StandIn
 from .._transfer.devices import CPU, resolve_device
 from .._transfer.mixing import mixed
+from .._transfer.twins import twins_of
 from .._transforms.casts import SafeDeviceCast
 from .record import record
 
@@ -39,6 +40,7 @@ class _Bridge(ReadyEnv):
     def __init__(self, host: EnvBase, device: torch.device) -> None:
         super().__init__(host, Pipeline())
         cast = [SafeDeviceCast(device)]
+        self.transform.enters_publicly = True
         self.transform.hold(cast, cast)
 
     def follow_specs(self) -> None:
@@ -50,6 +52,7 @@ class _Bridge(ReadyEnv):
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Drawn on the CPU, so that a seed gives the actions, and leaves the generator, as in a program on the CPU."""
+        twins_of(self).follow(on_device=False)
         crossing, host = self.transform.cast.crossing, self.base_env
         drawn = host.rand_action(None if tensordict is None else self.transform.inv(tensordict.exclude("next")))
         actions = crossing.to_device(drawn.select(*host.action_keys))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _upstream
 from .devices import CPU
+from .exact import ExactValues
 from .pytrees import brought_down
 from .simulator_side import SimulatorSide
 from .tensors import NARROW, check_size, may_be_infinite, move, narrow
@@ -31,6 +32,7 @@ class Crossing:
     Attributes:
         data_device: What the data reports. A tensordict with a device would pull every leaf onto it.
         simulator: The env below, or `None` in a replay buffer and on its own.
+        exact: The float64 outputs that the simulator's side may read again.
         undisturbed: Set by an env between a step and its reset, when the user has no hand on the data.
         merges_resets: Set by an env while it resets, if it can merge members whose leaves are on two devices.
     """
@@ -39,7 +41,7 @@ class Crossing:
         self.device = device
         self.data_device = device if keys is None else None
         self.undisturbed = self.merges_resets = False
-        self._keys = KeySet(keys)
+        self._keys, self.exact = KeySet(keys), ExactValues()
         self._warned: set[NestedKey] = set()
         self.attach(None)
 
@@ -64,13 +66,15 @@ class Crossing:
             sent = {path: leaf.clone() if leaf is leaves[path] else leaf for path, leaf in sent.items()}
         return with_leaves(data, sent, self.data_device)
 
-    def from_simulator(self, data: TensorDictBase) -> TensorDictBase:
+    def from_simulator(self, data: TensorDictBase, resets: Mapping[NestedKey, Tensor] | None = None) -> TensorDictBase:
         """A step's output on the device, in memory of its own: a simulator may write its next one over it."""
-        fresh = () if self.simulator is None else self.simulator.fresh
+        fresh, reread = ((), _NO_KEY) if (side := self.simulator) is None else (side.fresh, side.rereads)
         if not self.spans and data.device == self.data_device and (entries := flat_entries(data)) is not None:
             for name, leaf in entries.items():
                 if leaf.dtype in NARROW:
                     entries[name] = self.narrow(name, leaf)
+                    if name in reread:
+                        self.exact.keep((name,), leaf.detach().clone(), entries[name], resets)
                 elif name not in fresh:
                     entries[name] = leaf.clone()
             return _upstream.unchecked_tensordict(data, entries, self.data_device)
@@ -78,7 +82,11 @@ class Crossing:
         for path, leaf in leaves.items():
             if leaf.dtype not in NARROW and key_of(path) not in fresh:
                 leaves[path] = leaf.clone()
-        return with_leaves(data, self._send(leaves, remember=True), self.data_device)
+        sent = self._send(leaves, remember=True)
+        for path, leaf in leaves.items():
+            if leaf.dtype in NARROW and path in reread:
+                self.exact.keep(path, leaf.detach().clone(), sent[path], resets)
+        return with_leaves(data, sent, self.data_device)
 
     def to_device(self, data: TensorDictBase, also: Container[NestedKey] = ()) -> TensorDictBase:
         """`data` narrowed, with the leaves that move, and those in `also`, on the device."""
@@ -105,9 +113,10 @@ class Crossing:
             leaves = tensor_leaves(data)
             return with_leaves(data, {path: side.own(path, leaf) for path, leaf in leaves.items()}, data.device)
         reread = _NO_KEY if untouched else _EVERY_KEY if outputs else side.reads
-        fetched = self._fetch(tensor_leaves(data), side.home, reread, forget_on=side.action_keys)
-        restored = {path: side.restore(path, side.own(path, leaf), outputs) for path, leaf in fetched.items()}
-        return with_leaves(data, restored, side.device)
+        leaves = tensor_leaves(data)
+        for path, leaf in self._fetch(leaves, side.home, reread, forget_on=side.action_keys).items():
+            leaves[path] = side.restore(path, self.exact.widened(path, side.own(path, leaf), leaves[path]), outputs)
+        return with_leaves(data, leaves, side.device)
 
     def start_counters(self, data: TensorDictBase) -> None:
         """Add to a reset's input the step counts that it lacks.

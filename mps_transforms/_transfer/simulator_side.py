@@ -9,13 +9,14 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Stacked, TensorSpec
-from torchrl.envs import Compose, EnvBase, GymLikeEnv, StepCounter, Transform, TransformedEnv, VecNormV2
+from torchrl.envs import Compose, EnvBase, GymLikeEnv, InitTracker, StepCounter, Transform, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
 from .devices import CPU
 from .tensors import NARROW, narrow
 from .trees import KeySet, Path, dtype_of, key_of, spec_keys, spec_leaves
+from .users_code import is_stock, is_users, replaced_methods
 
 
 def home_of(env: EnvBase) -> torch.device:
@@ -50,10 +51,12 @@ class SimulatorSide:
         self.dtypes = {key_of(path): dtype_of(spec) for path, spec in inputs.items()}
         outputs = [leaf for spec in env.output_spec.values() for leaf in spec_leaves(spec)]
         self._output_dtypes = {key_of(path): dtype_of(spec) for path, spec in outputs if _is_inexact(dtype_of(spec))}
-        self.widens = any(dtype in NARROW for dtype in self.dtypes.values())
         self._bounds = {path: bounds for path, spec in inputs.items() if (bounds := _inexact_bounds(spec))}
         simulator, transforms = _take_apart(env)
-        _refuse_wide_statistics(transforms, outputs)
+        looks_back = not _is_a_library(simulator) or any(map(_looks_back, transforms))
+        self.rereads = KeySet(None if looks_back else self.dtypes)  # The outputs that come back as inputs, and count.
+        wide = [key for key, dtype in self._output_dtypes.items() if dtype in NARROW and key in self.rereads]
+        self.widens = bool(wide) or any(dtype in NARROW for dtype in self.dtypes.values())
         self.reads = KeySet(None if reads_all else _keys_read(env, simulator, transforms))
         self._inputs = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
         self.flat_inputs = self._inputs if all(isinstance(key, str) for key in self._inputs) else None
@@ -95,24 +98,26 @@ def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
     return env, transforms
 
 
-def _refuse_wide_statistics(transforms: list[Transform], outputs: list[tuple[Path, TensorSpec]]) -> None:
-    means = {f"{each.prefix}_loc" for each in transforms if isinstance(each, VecNormV2) and not each.stateful}
-    for path, spec in outputs:
-        if path[0] in means and dtype_of(spec) in NARROW:
-            raise ValueError(
-                f"A VecNormV2 with stateful=False keeps {dtype_of(spec)} statistics in the data, at {key_of(path)!r}, "
-                "and can't go on from narrowed ones. Use stateful=True, which keeps them beside the simulator."
-            )
+def _is_a_library(simulator: EnvBase) -> bool:
+    """Whether the simulator reads no more of its input than its specs declare."""
+    return _upstream.wraps_a_library(simulator) or isinstance(simulator, BatchedEnvBase)
+
+
+def _looks_back(transform: Transform) -> bool:
+    """Whether `transform` may read the numbers of the last step."""
+    if isinstance(transform, Compose | StepCounter | InitTracker):
+        return not is_stock(transform)
+    return type(transform)._step is not Transform._step or not is_stock(transform)
 
 
 def _keys_read(env: EnvBase, simulator: EnvBase, transforms: list[Transform]) -> list[NestedKey] | None:
     """The keys of its input that `env` may read, or `None` if code that doesn't declare them is given it all."""
-    if not (_upstream.wraps_a_library(simulator) or isinstance(simulator, BatchedEnvBase)):
+    if not _is_a_library(simulator):
         return None
     keys = [*spec_keys(env.full_action_spec, env.full_state_spec), *env.reset_keys]
     for transform in transforms:
         readers = [getattr(type(transform), name) for name in ("_step", "_inv_call")]
-        if not all(reader.__module__.startswith(("torchrl.", "mps_transforms.")) for reader in readers):
+        if any(map(is_users, readers)) or replaced_methods(transform):
             return None
         if not isinstance(transform, Compose):
             keys += [*(transform.in_keys_inv or ()), *(transform.out_keys_inv or ())]

@@ -10,7 +10,8 @@ from torchrl.data import NonTensor, TensorSpec
 
 from .crossing import Crossing
 from .tensors import NARROW, check_size, conform
-from .trees import Path, key_of, map_spec
+from .trees import Path, key_of, map_spec, spec_leaves
+from .twins import note_copy
 
 
 def cast_spec(spec: TensorSpec, crossing: Crossing, moves: Callable[[Path], bool]) -> Any:
@@ -25,13 +26,11 @@ def cast_spec(spec: TensorSpec, crossing: Crossing, moves: Callable[[Path], bool
         # A spec's `clone` and `to` drop its mask and its options, such as the one that keeps a dimension of 1.
         vars(copy).update({name: value for name, value in vars(leaf).items() if isinstance(value, bool | str)})
         if getattr(leaf, "mask", None) is not None:
-            copy_mask(leaf, copy)
+            copy.mask = conform(leaf.mask, torch.bool, copy.device or leaf.mask.device)
         return copy
 
-    return map_spec(spec, cast, crossing.data_device)
-
-
-def copy_mask(source: TensorSpec, leaf: TensorSpec) -> None:
-    """Give `leaf` the mask of `source`, on its own device."""
-    mask = source.mask
-    leaf.mask = None if mask is None else conform(mask, mask.dtype, leaf.device or mask.device)
+    result = map_spec(spec, cast, crossing.data_device)
+    for (path, leaf), (_, copy) in zip(spec_leaves(spec), spec_leaves(result), strict=True):
+        if path[:1] == ("full_action_spec",):
+            note_copy(leaf, copy)
+    return result

@@ -73,7 +73,7 @@ def unknown_key(who: str, key: NestedKey, known: Iterable[NestedKey]) -> ValueEr
 
 def tensor_leaves(data: Any, path: Path = ()) -> dict[Path, Tensor]:
     """The tensors of `data`, without stacking the members of a lazy stack."""
-    _check_depth(path)
+    check_depth(path)
     leaves: dict[Path, Tensor] = {}
     for name, value in enumerate(data.tensordicts) if isinstance(data, LazyStackedTensorDict) else data.items():
         if isinstance(value, Tensor):
@@ -117,7 +117,7 @@ def with_leaves(data: Any, leaves: dict[Path, Tensor], device: torch.device | No
 
 def spec_leaves(spec: TensorSpec | None, path: Path = ()) -> Iterator[tuple[Path, TensorSpec]]:
     """The leaves of `spec`. Those of a lazy stack come for each member and, where all have them, for the whole."""
-    _check_depth(path)
+    check_depth(path)
     if isinstance(spec, StackedComposite):
         for index, member in enumerate(spec.unbind(spec.dim)):
             yield from spec_leaves(member, (*path, index))
@@ -142,7 +142,7 @@ def map_spec(
     spec: Any, change: Callable[[Path, TensorSpec], TensorSpec], device: torch.device | None, path: Path = ()
 ) -> Any:
     """A new spec like `spec` whose leaves went through `change`, and which reports `device`."""
-    _check_depth(path)
+    check_depth(path)
     if isinstance(spec, Stacked | StackedComposite):
         return type(spec)(*(map_spec(member, change, device, path) for member in spec.unbind(spec.dim)), dim=spec.dim)
     if isinstance(spec, Composite):
@@ -157,7 +157,8 @@ def _is_branch(value: Any) -> bool:
     return not is_non_tensor(value) and (isinstance(value, TensorDictBase) or is_tensorclass(value))
 
 
-def _check_depth(path: Path) -> None:
+def check_depth(path: Path) -> None:
+    """Refuse what lies deeper than recursion can safely go."""
     if len(path) > MAX_DEPTH:
         raise ValueError(
             f"The keys under {key_of(path[:3])!r} nest more than {MAX_DEPTH} levels deep, which is the limit. "

@@ -14,8 +14,9 @@ from torchrl.envs import EnvBase, TransformedEnv
 from .._transfer.devices import CPU
 from .._transfer.tensors import conform
 from .._transfer.trees import path_of, spec_keys, unknown_key
+from .._transfer.twins import twins_of
 from .images import image_dims
-from .masks import Masks, simulator_draws
+from .masks import simulator_draws
 from .stack import flatten, unshare_lazy_buffers
 
 Dims = int | Sequence[int] | None
@@ -113,10 +114,10 @@ def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
     """Feed each of `all_moments` with `frames` frames of `env`, and at least two steps."""
     for transform in flatten(env.transform) if isinstance(env, TransformedEnv) else ():
         unshare_lazy_buffers(transform)  # A transform's `parent` is made of clones.
-    data, masks = env.reset(), Masks(env)
+    data, twins = env.reset(), twins_of(env)
     draw = type(env).rand_action if simulator_draws(env) else EnvBase.rand_action
     for _ in range(max(2, math.ceil(frames / env.batch_size.numel()))):
-        masks.follow()
+        twins.follow()
         stepped, data = env.step_and_maybe_reset(draw(env, data))
         for moments in all_moments:
             *parents, name = path_of(moments.key)

@@ -14,11 +14,11 @@ from torchrl.envs import Transform
 
 from .. import _upstream
 from .._transfer.crossing import Crossing
-from .._transfer.devices import DeviceLike, device_of, resolve_device
+from .._transfer.devices import CPU, DeviceLike, device_of, resolve_device
 from .._transfer.simulator_side import SimulatorSide, is_partial
 from .._transfer.specs import cast_spec
 from .._transfer.trees import as_keys, is_under, key_of, spec_keys, tensor_leaves, unknown_key, with_leaves
-from .masks import Masks
+from .._transfer.twins import Twins, twins_of
 from .norm import last_normaliser
 from .stack import env_of, flatten
 
@@ -31,7 +31,7 @@ class DeviceCast(Transform):
 
     # Worked out from the env when first needed, and forgotten when the env changes.
     _attached: bool
-    _masks: Masks | None
+    _twins: Twins | None
     _followed: bool | None
 
     def __init__(self, device: DeviceLike | None, keys: Sequence[NestedKey] = ()) -> None:
@@ -47,6 +47,13 @@ class DeviceCast(Transform):
             self._attached = env_of(self) is not None
         return self._crossing
 
+    @property
+    def twins(self) -> Twins:
+        """The copies of the action spec of this cast's env."""
+        if self._twins is None:
+            self._twins = Twins() if (env := env_of(self)) is None else twins_of(env)
+        return self._twins
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return a narrowed and moved copy of `tensordict`, which is left as it was."""
         if isinstance(tensordict, Tensor):  # A replay buffer of plain tensors.
@@ -57,16 +64,19 @@ class DeviceCast(Transform):
         return self.crossing.from_simulator(next_tensordict)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._cross(tensordict, next_tensordict, {})
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        keys = side.reset_keys if (side := self.crossing.simulator) else ()
+        return self._cross(tensordict, tensordict_reset, {key: tensordict[key] for key in keys if key in tensordict})
+
+    def _cross(self, given: TensorDictBase, output: TensorDictBase, resets: dict[NestedKey, Tensor]) -> TensorDictBase:
         crossing = self.crossing
-        if self._masks is None:
-            self._masks = Masks(env_of(self))
-        self._masks.follow()
+        self.twins.follow(on_device=self.device != CPU)
         if self._followed and crossing.simulator is not None:
             # Compose hands each transform the simulator's input, which those after the cast need on the device.
-            _upstream.overwrite(tensordict, crossing.to_device(tensordict, also=crossing.simulator.action_keys))
-        return crossing.from_simulator(next_tensordict)
-
-    _reset = _step
+            _upstream.overwrite(given, crossing.to_device(given, also=crossing.simulator.action_keys))
+        return crossing.from_simulator(output, resets)
 
     def _reset_on_native_autoreset(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
         return self._call(following)
@@ -103,7 +113,7 @@ class DeviceCast(Transform):
         self._forget()
 
     def _forget(self) -> None:
-        self._attached, self._masks, self._followed = False, None, None
+        self._attached, self._twins, self._followed = False, None, None
         self._crossing.attach(None)
 
     def empty_cache(self) -> None:
@@ -120,7 +130,7 @@ class DeviceCast(Transform):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_crossing": None, "_masks": None}
+        return super().__getstate__() | {"_crossing": None, "_twins": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

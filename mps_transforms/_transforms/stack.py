@@ -9,6 +9,7 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from .. import _upstream
+from .._transfer.users_code import replaced_methods
 
 
 def flatten(*transforms: Transform) -> list[Transform]:
@@ -41,4 +42,6 @@ def unshare_lazy_buffers(transform: Transform) -> None:
 
 
 def _is_plain_stack(transform: Transform) -> bool:
-    return type(transform) is Compose or getattr(type(transform), "is_plain_stack", False)
+    return (type(transform) is Compose and not replaced_methods(transform)) or getattr(
+        type(transform), "is_plain_stack", False
+    )

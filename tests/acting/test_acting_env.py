@@ -1,10 +1,14 @@
 import gc
 
+import gymnasium
 import pytest
-from device import DEVICE, START_METHOD
+import torch
+from device import DEVICE, START_METHOD, traffic
 from kit import (
     Wide,
+    acting,
     assert_on,
+    collecting,
     ready,
     tutorial_env,
 )
@@ -45,3 +49,34 @@ def test_a_second_collector_on_the_same_env_works_and_the_last_shutdown_closes_i
     assert_on(collector.next())
     collector.shutdown()
     assert env.is_closed
+
+
+@pytest.mark.parametrize("lean", [False, None])
+def test_an_env_may_train_the_policys_network_on_the_device_in_mid_batch(lean):
+    class Curious(gymnasium.Wrapper):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            with torch.enable_grad():
+                loss = net(torch.as_tensor(observation, device=DEVICE)).sum()
+            optimiser.zero_grad(), loss.backward(), optimiser.step()
+            return observation, net.bias.item(), *rest
+
+    net = torch.nn.Linear(3, 1, device=DEVICE).requires_grad_(False)
+    optimiser = torch.optim.SGD([net.bias.zero_().requires_grad_()], 1.0)
+    net.weight.zero_()
+    with collecting(
+        ready(Curious(gymnasium.make("Pendulum-v1"))), acting(net), frames_per_batch=8, lean=lean
+    ) as collector:
+        batch = collector.next()
+    assert batch["action"].flatten().tolist() == [-step for step in range(8)]
+    assert batch["next", "reward"][-1].item() == net.bias.item() == -8 and net.bias.grad.device == DEVICE
+
+
+def test_one_that_only_edits_the_policy_adds_no_wait():
+    net = torch.nn.Linear(3, 1, device=DEVICE)
+    env = ready("Pendulum-v1", lambda data: net.bias.data.add_(1) is None or data)
+    with collecting(env, acting(net), frames_per_batch=8) as collector:
+        before = net.bias.item()
+        with traffic() as spent:
+            collector.next()
+    assert spent["waits"] == (DEVICE.type != "cpu") and net.bias.item() == pytest.approx(before + 8)

@@ -1,4 +1,4 @@
-"""What only a worker's copy does. test_actor.py holds it to all that one process follows."""
+"""What only a worker's copy does. test_loan.py holds it to all that one process follows."""
 
 import collections
 import random
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from device import DEVICE
+from kit import acting, assert_acted_by, collecting
 from policies import Holding, one
 from torch import nn
 
@@ -50,12 +51,12 @@ def test_an_edit_in_the_parent_replaces_the_workers_own_value(ship):
     assert ship(policy).held.draw() == (*Noise().draw()[:3], 11, 2)
 
 
-def test_parameters_and_buffers_are_always_the_parents(ship):
-    policy = nn.BatchNorm1d(1, device=DEVICE)
+def test_a_buffer_is_the_workers_own_until_the_parent_changes_it(ship):
+    policy = nn.BatchNorm1d(1, momentum=1.0, device=DEVICE)
+    ship(policy)(torch.tensor([[1.0], [3.0]]))
+    policy.running_var.fill_(7)
     copy = ship(policy)
-    copy(torch.tensor([[1.0], [3.0]]))
-    copy.running_var = copy.running_var + 1
-    assert (ship(policy).running_mean.item(), copy.running_var.item()) == (0, 1)
+    assert (copy.running_mean.item(), copy.running_var.item()) == (2, 7)
 
 
 def test_a_network_in_a_closure_is_followed(ship):
@@ -106,13 +107,23 @@ def test_a_device_tensor_that_a_class_refers_to_comes_down():
     assert copy.shift.equal(torch.ones(1)) and copy.device.type == "cpu"
 
 
-GLOBAL_NETWORK = nn.Identity()
+GLOBAL_NETWORK, GAIN = nn.Linear(1, 1, device=DEVICE), 1.0
 
 
-def through_a_global(x):
-    return GLOBAL_NETWORK(x)
+class Imported(nn.Module):
+    shift = 0.0
+
+    def forward(self, x):
+        return GLOBAL_NETWORK(x) * GAIN + self.shift
 
 
-def test_a_global_network_that_workers_would_import_gives_a_warning(ship):
-    with pytest.warns(UserWarning, match="through_a_global uses the global network 'GLOBAL_NETWORK'"):
-        ship(Holding(None, through_a_global))
+@pytest.mark.usefixtures("start_method")
+def test_globals_and_class_attributes_of_an_imported_module_are_followed(monkeypatch):
+    with collecting(
+        "Pendulum-v1", acting(nn.Sequential(nn.Linear(3, 1), Imported()).to(DEVICE)), num_collectors=1
+    ) as made:
+        for value in (1.0, 0.5, 1.0):
+            GLOBAL_NETWORK.bias.data.normal_()
+            monkeypatch.setitem(globals(), "GAIN", value)
+            monkeypatch.setattr(Imported, "shift", 1 - value)
+            assert_acted_by(made.policy, made.next())

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import sys
 import threading
 
 import pytest
@@ -304,3 +305,16 @@ def test_a_buffer_with_only_a_cast_takes_batches_from_the_device(plain):
     given = frames(device=DEVICE)["observation"] if plain else frames(device=DEVICE)
     buffer.extend(given)
     assert (buffer[:] == given).all() and buffer.storage[:].device == CPU
+
+
+@pytest.mark.parametrize("prefetch", [None, 1])
+def test_a_transform_that_turns_out_to_use_the_device_runs_once_for_each_sample(prefetch):
+    def halve(data):
+        return data.set("x", data["x"] / 2).to(sys.modules["device"].DEVICE)
+
+    transform = envs.Compose(halve, lambda data: data.set("x", data["x"] + 1))
+    buffer = ready_buffer(
+        rl.ReplayBuffer(storage=rl.LazyTensorStorage(4), transform=transform, batch_size=2, prefetch=prefetch), DEVICE
+    )
+    buffer.extend(TensorDict(x=torch.full((4,), 8.0), batch_size=[4]))
+    assert [buffer.sample()["x"].tolist() for _ in range(3)] == [[5, 5]] * 3

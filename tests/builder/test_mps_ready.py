@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import gymnasium
@@ -219,3 +220,23 @@ def test_a_failed_call_leaves_the_given_env_as_it_was():
         ready(env, normalize=True)
     assert list(env.transform)[:-1] == [counter] and counter.container is env
     check_env_specs(env)
+
+
+def adding(name):
+    return lambda data: data.set(name, torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (lambda data: data.set("a", torch.ones(1)), lambda data: data.set("b", torch.ones(1))),
+        lambda: (adding("a"), adding("b")),
+        lambda: [functools.partial(lambda name, data: adding(name)(data), name) for name in "ab"],
+    ],
+    ids=["lambdas", "closures", "partials"],
+)
+def test_another_function_is_another_transform_and_the_same_one_again_is_not(make):
+    env = ready(Wide())
+    for function in (*make(), *make()):
+        env = ready(env, function)
+    assert len(env.transform) == 3 and {"a", "b"} <= set(env.reset().keys())

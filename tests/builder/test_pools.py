@@ -2,6 +2,7 @@ import envpool
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
 from kit import assert_on, assert_same, collecting, ready
 
 SHORT = {"num_envs": 3, "max_episode_steps": 6, "seed": 5}
@@ -46,3 +47,27 @@ def test_a_pool_that_cannot_fill_a_batch_is_refused_by_name():
         ready(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
     with pytest.raises(ValueError, match="make_gymnasium"):
         ready(envpool.make_dm("CartPole-v1"))
+
+
+@pytest.mark.parametrize("name", ["CheetahRun-v1", "Blackjack-v1"])
+def test_a_dict_or_a_tuple_of_observations_resets_member_by_member(name):
+    env = ready(envpool.make_gymnasium(name, num_envs=2))
+    before = env.step_mdp(env.rand_step(env.reset())).select(*env.observation_spec.keys())
+    after = env.reset(before.clone().set("_reset", torch.tensor([[True], [False]], device=env.device)))
+    assert [(after[index].select(*before.keys()) == before[index]).all() for index in (0, 1)] == [False, True]
+
+
+def test_a_wrapped_pool_counts_its_episodes_and_gives_its_info():
+    recorder = RecordEpisodeStatistics(envpool.make_gymnasium("Hopper-v5", **SHORT))
+    env = ready(ClipReward(recorder, 0, 0.5)).auto_register_info_dict()
+    recorder.length_queue.clear()
+    outcome = env.rollout(12, break_when_any_done=False)["next"]
+    assert list(recorder.length_queue) == [6] * 6 and outcome["reward"].max() == 0.5
+    assert outcome["elapsed_step"][0].tolist() == [1, 2, 3, 4, 5, 6] * 2 and outcome["x_position"].ne(0).all()
+
+
+def test_a_pool_with_a_seed_for_each_member_takes_another_and_still_draws():
+    env = ready(envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=[5, 9], render_mode="rgb_array"))
+    starts = [env.set_seed(seed) and env.reset()["observation"] for seed in (1, 2)]
+    assert not torch.equal(*starts) and "rgb_array" in env.metadata["render_modes"]
+    assert [frame.shape[-1] for frame in env.render()] == [3, 3]

@@ -1,7 +1,10 @@
+import contextlib
+
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from device import START_METHOD
 from gymnasium.wrappers import vector
 from kit import on_host, ready
 
@@ -51,3 +54,45 @@ def test_a_wrapper_that_cannot_reset_single_members_is_named():
 
 def test_the_vector_envs_own_methods_are_within_reach():
     assert torch.tensor(ready(members()).get_attr("gravity")).tolist() == pytest.approx([9.8] * 3)
+
+
+def test_members_are_not_handed_the_mask_of_a_reset():
+    class Noting(gymnasium.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            seen.append(dict(options or {}))
+            return super().reset(seed=seed, options=options)
+
+    seen = []
+    episodes(ready(vector.RecordEpisodeStatistics(gymnasium.make_vec("CartPole-v1", 3, "sync", wrappers=[Noting]))))
+    assert len(seen) > 9 and not any(seen)
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "Disabled"])
+def test_one_that_declares_its_mode_only_in_its_metadata_works(mode):
+    class Own(gymnasium.vector.VectorEnv):
+        def __init__(self):
+            inner = members(mode)
+            shown = ("num_envs", "metadata", "reset", "step", "single_action_space", "single_observation_space")
+            vars(self).update({name: getattr(inner, name) for name in (*shown, "action_space", "observation_space")})
+
+    lengths = []
+    for make in (Own, lambda: members(mode)):
+        env = ready(make())
+        torch.manual_seed(0)
+        lengths.append(episodes(env))
+    assert (
+        lengths[0] == lengths[1] and env.metadata["autoreset_mode"].value == mode and env.metadata["render_fps"] == 50
+    )
+
+
+def test_a_setting_that_would_be_lost_is_named():
+    (own := gymnasium.make_vec("CartPole-v1", 2)).force_mag = 0.0
+    with pytest.raises(ValueError, match=r"lose your force_mag.*'sync'"):
+        ready(own)
+
+
+@pytest.mark.processes
+def test_so_is_an_async_env_that_would_spend_a_step_on_each_reset():
+    own = gymnasium.make_vec("CartPole-v1", 1, "async", vector_kwargs={"shared_memory": False, "context": START_METHOD})
+    with contextlib.closing(own), pytest.raises(ValueError, match=r"shared_memory=False.*'Disabled'"):
+        ready(own)

@@ -57,6 +57,7 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
         *("--act-on device", "--workers 2 --envs 2", "--env FrozenLake-v1 --envs 2", "--env Blackjack-v1 --envs 2"),
         *(
             "--env Hopper-v5 --envs 2 --envpool",
+            "--env Blackjack-v1 --envs 2 --envpool",
             "--preset wide --envs 2 --workers 2",
             "--preset wide --env FrozenLake-v1 --envs 4",
         ),

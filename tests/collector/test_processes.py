@@ -117,3 +117,29 @@ def test_loops_share_the_workers_and_a_finished_run_can_be_rewound():
         assert len(list(collector)) == 1 and collector.next() is None
         collector.load_state_dict(start)
         assert len(list(collector)) == 3
+
+
+@pytest.mark.parametrize("method", [START_METHOD, "spawn"])
+def test_no_worker_outlives_a_killed_parent(method, tmp_path):
+    (script := tmp_path / "program.py").write_text(f"""
+import multiprocessing, time
+from mps_transforms import make_collector
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("{method}", force=True)
+    collector = make_collector("Pendulum-v1", frames_per_batch=4, num_collectors={2 if method == "fork" else 1})
+    collector.next()
+    print(collector._folder, *(worker.pid for worker in collector.procs), flush=True)
+    time.sleep(300)
+""")
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            folder, *ids = parent.stdout.readline().split()
+            workers = [psutil.Process(int(word)) for word in ids]
+        finally:
+            parent.kill()
+    _, left = psutil.wait_procs(workers, timeout=10)
+    running = [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE]
+    for worker in running:
+        worker.kill()
+    assert workers and not running and not os.path.exists(folder)

@@ -3,6 +3,7 @@ import gc
 import itertools
 import pickle
 import sys
+import threading
 import tracemalloc
 
 import pytest
@@ -22,6 +23,7 @@ from kit import (
     tutorial_actor,
     tutorial_env,
 )
+from lean_kit import Drift
 from policies import one
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -395,3 +397,21 @@ def test_steps_that_are_added_one_by_one_are_stored_as_in_torchrl(act_on, make):
     assert list(ours) == list(stock)
     assert buffers[0][:].shape == buffers[1][:].shape
     assert_same(buffers[0][:], buffers[1][:])
+
+
+def test_a_closure_and_a_bound_method_see_the_policy_that_acts():
+    net = Counting()
+    net.register_forward_hook(lambda module, inputs, output: output * 0 + net.calls)
+    collector = make_collector(ready(Wide()), acting(net), frames_per_batch=8)
+    assert collector.next()["action"].flatten().tolist() == list(range(net.calls - 7, net.calls + 1))
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_policy_acts_under_the_lock_of_a_weight_receiver(lean):
+    held, lock = [], threading.Lock()
+    collector = make_collector(
+        ready(Drift()), acting(lambda x: held.append(lock.locked()) or x[:2]), frames_per_batch=8, lean=lean
+    )
+    collector._weight_update_lock = lock
+    collector.next()
+    assert held[-8:] == [True] * 8 and not lock.locked()

@@ -1,8 +1,20 @@
+import warnings
+
+import gymnasium
 import pytest
 import torch
-from device import DEVICE
+from device import DEVICE, START_METHOD
 from kit import TUTORIAL, Wide, assert_on, assert_same, collecting, linear_policy, on_host, ready, tutorial_env
-from torchrl.envs import CatFrames, GymEnv, ParallelEnv, RewardSum, SerialEnv, StepCounter, VecNormV2
+from torchrl.envs import (
+    CatFrames,
+    EnvCreator,
+    GymEnv,
+    ParallelEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNormV2,
+)
 
 from mps_transforms import make_collector
 
@@ -68,31 +80,51 @@ def test_each_worker_stacks_its_own_frames():
     collector.shutdown()
 
 
-@pytest.mark.parametrize("given", ["env", "function"])
-def test_a_transforms_setting_is_followed_and_another_stack_gives_a_warning(given):
-    env = ready(Wide(length=99), StepCounter(50))
-    with collecting(env if given == "env" else lambda: env, num_collectors=1) as collector:
-        for limit in (2, 50):
-            env.transform[0].max_steps = limit
-            assert collector.next()["next", "truncated"].any().item() == (limit == 2)
-        env.append_transform(RewardSum())
-        with pytest.warns(UserWarning, match="miss the change to the env's list of transforms"):
-            collector.next()
+def seeded(seed=123):
+    (env := GymEnv("Pendulum-v1")).set_seed(seed)
+    return env
 
 
-def test_running_statistics_give_a_warning():
-    env = ready(Wide, VecNormV2(["observation"]))
-    with pytest.warns(UserWarning, match="VecNormV2 keeps updating") as caught, collecting(env, num_collectors=1) as c:
-        assert_on(c.next())
-    assert caught[0].filename.endswith("kit.py")
+def seeded_by_a_reset():
+    (env := gymnasium.make("Pendulum-v1")).reset(seed=123)
+    return env
 
 
-def test_each_worker_may_be_given_an_env_with_statistics_of_its_own():
-    envs = [ready(Wide(), normalize=["observation"]) for _ in range(2)]
-    envs[1].transform[0].loc[1] = 0
-    with collecting(envs) as collector:
-        assert collector.next()["observation"][:, 0, 1].tolist() == [0, 4]
-        saved = collector.state_dict()
-        envs[1].init_stats(5)
-        collector.load_state_dict(saved)
-        assert collector.next()["next", "observation"][:, 0, 1].tolist() == [0, 4]
+@pytest.mark.parametrize("make", [seeded, seeded_by_a_reset])
+def test_a_seed_that_the_function_sets_is_kept(make):
+    with collecting(make) as alone, collecting([make, lambda: seeded(5)]) as workers:
+        starts = workers.next()["observation"][:, 0]
+        assert starts[0].equal(alone.next()["observation"][0]) and not starts[1].equal(starts[0])
+
+
+@pytest.mark.parametrize("make", [seeded, seeded_by_a_reset])
+def test_with_num_envs_it_is_the_first_members_and_the_others_follow(make):
+    starts = [torch.manual_seed(seed) and ready(make, num_envs=3).reset()["observation"] for seed in (1, 2)]
+    assert starts[0].equal(starts[1]) and starts[0][0].equal(ready(make).reset()["observation"])
+    assert len(set(starts[0][:, 0].tolist())) == 3
+
+
+@pytest.mark.parametrize("start_method", [START_METHOD, "spawn"], indirect=True)
+def test_an_env_creator_shares_its_running_statistics(start_method):
+    creator = EnvCreator(lambda: TransformedEnv(GymEnv("Pendulum-v1"), VecNormV2(["observation"], decay=1.0)))
+
+    def count():
+        return collector.state_dict()["env_state_dict"]["_extra_state"]["count.-|-.observation"].item()
+
+    with (
+        warnings.catch_warnings(action="error", category=UserWarning),
+        collecting(creator, num_collectors=2) as collector,
+    ):
+        before = count()
+        collector.next(), collector.next()
+        assert count() == before + 8
+
+
+def test_a_worker_keeps_a_subclasss_step():
+    class Doubled(Wide):
+        def step(self, tensordict):
+            return super().step(tensordict).set(("next", "reward"), torch.full((1,), 2.0, dtype=torch.float64))
+
+    for env in (Doubled, ready(Doubled(), StepCounter())):
+        with collecting(env, num_collectors=1) as collector:
+            assert collector.next()["next", "reward"].eq(2).all()

@@ -8,7 +8,7 @@ import torch
 from device import DEVICE
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
-from kit import acting, collecting, ready, tutorial_actor
+from kit import acting, ready, tutorial_actor
 from lean_kit import ACTIONS, Drift, on_both_paths
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
@@ -186,15 +186,16 @@ def test_a_change_between_batches_is_followed(change):
     assert (changed != unchanged).any()
 
 
-def test_a_policy_that_begins_to_write_ahead_is_refused_by_name():
-    calls = []
+def test_a_policy_that_begins_to_write_ahead_is_followed():
+    def make():
+        calls = []
 
-    def policy(data):
-        calls.append(data)
-        return data.set("action", torch.zeros(2)).update({"next": {"memory": torch.ones(1)}} if calls[3:] else {})
+        def policy(data):
+            calls.append(data.get("memory", torch.zeros(1)) + 1)
+            return data.set("action", calls[-1].expand(2) / 9).update(
+                {"next": {"memory": calls[-1]}} if calls[3:] else {}
+            )
 
-    with (
-        collecting(ready(Drift()), policy, trust_policy=True) as collector,
-        pytest.raises(RuntimeError, match=r"'memory'.*lean=False"),
-    ):
-        collector.next()
+        return ready(Drift()), policy
+
+    assert on_both_paths(make, trust_policy=True)[0]["action"].eq(1 / 9).all()  # TorchRL carries only a spec's keys.

@@ -1,4 +1,5 @@
-import collections
+import contextlib
+import cProfile
 
 import numpy as np
 import pytest
@@ -54,6 +55,13 @@ RUN_AGAIN = {
 }
 
 
+@pytest.fixture
+def as_a_library(monkeypatch):
+    """The code of this file counts as a library's."""
+    monkeypatch.setitem(globals(), "__name__", "torchrl.example")
+
+
+@pytest.mark.usefixtures("as_a_library")
 @pytest.mark.parametrize("name", REPLAYED | RUN_AGAIN)
 def test_a_recording_gives_what_the_code_gives_or_is_not_used(name):
     code, calls, results = (REPLAYED | RUN_AGAIN)[name], [], []
@@ -70,21 +78,35 @@ def test_a_recording_gives_what_the_code_gives_or_is_not_used(name):
     assert results[0] == results[1] and len(calls) == (7 if name in REPLAYED else 12)
 
 
+@pytest.mark.usefixtures("as_a_library")
 def test_one_tensor_under_two_keys_is_told_apart():
     recorded, same = Recorded(lambda values: values | {"y": values["a"] - 2 * values["b"]}, None), np.ones(1)
     recorded({"a": same, "b": same})
     assert recorded({"a": 5 * same, "b": same})["y"] == 3
 
 
-def test_a_batch_runs_torchrls_distribution_and_transforms_once(monkeypatch):
+@pytest.mark.usefixtures("as_a_library")
+@pytest.mark.parametrize("edit", [lambda held: held["gain"].fill_(0), lambda held: held.update(gain=torch.zeros(()))])
+def test_an_edit_to_what_a_recording_has_decided_by_ends_its_use(edit):
+    held = {"gain": torch.tensor(2.0)}
+    recorded = Recorded(lambda values: {"y": values["x"] + (1 if held["gain"] > 1 else 5)}, held)
+    results = [recorded({"x": np.zeros(1)})["y"].item() for _ in range(2)]
+    edit(held)
+    assert [*results, recorded({"x": np.zeros(1)})["y"].item()] == [1, 1, 5]
+
+
+def test_the_users_code_is_never_replayed():
+    calls = []
+    recorded = Recorded(lambda values: calls.append(1) or {"y": values["x"] + 1}, None)
+    assert [recorded({"x": np.ones(1)})["y"].item() for _ in range(3)] == [2] * 3 and len(calls) == 3
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_batch_runs_torchrls_distribution_and_transforms_once(mode):
     env = ready(Drift(), envs.StepCounter(9), envs.RewardSum(), envs.InitTracker(), envs.VecNormV2(["observation"]))
-    collector, calls = make_collector(env, tutorial_actor(env), frames_per_batch=50), []
-    methods = [(type(each), name) for each in list(env.transform)[:3] for name in ("_step", "_reset")]
-
-    def noting(stock):
-        return lambda *arguments: calls.append(stock) or stock(*arguments)
-
-    for cls, name in [*methods, (TanhNormal, "update"), (envs.VecNormV2, "_reset")]:
-        monkeypatch.setattr(cls, name, noting(getattr(cls, name)))
-    collector.next()
-    assert list(collections.Counter(calls).values()) == [1] * 8
+    collector, profile = make_collector(env, tutorial_actor(env), frames_per_batch=50), cProfile.Profile()
+    methods = [getattr(type(each), name) for each in list(env.transform)[:3] for name in ("_step", "_reset")]
+    with mode():
+        profile.runcall(collector.next)
+    calls = {entry.code: entry.callcount for entry in profile.getstats()}
+    assert [calls[method.__code__] for method in (*methods, TanhNormal.update, envs.VecNormV2._reset)] == [1] * 8

@@ -155,3 +155,11 @@ def test_a_wide_network_has_the_same_bits_on_numpys_memory(envs):
         return env, tutorial_actor(env, width=256)
 
     on_both_paths(make)
+
+
+def test_a_reward_may_be_a_number_for_one_member_and_an_array_for_another():
+    def make():
+        forms = iter([float, float, np.atleast_1d])
+        return ready(lambda: gymnasium.wrappers.TransformReward(Drift(), next(forms)), num_envs=2), actor().to(DEVICE)
+
+    on_both_paths(make)

@@ -315,12 +315,6 @@ def test_vecnorm_keeps_updating_until_it_is_frozen(act_on):
     assert not means[0].equal(means[1]) and means[1].equal(means[2])
 
 
-def test_a_stateless_vecnorm_is_refused_only_on_float64():
-    with pytest.raises(ValueError, match=r"'_vecnorm_loc', 'observation'.*stateful=True"):
-        mps_ready(hopper(), T.VecNormV2(OBS, stateful=False), device=DEVICE).reset()
-    assert_on(mps_ready("Pendulum-v1", T.VecNormV2(OBS, stateful=False), device=DEVICE).rollout(3))
-
-
 def test_a_reward_from_a_goal_image_is_the_cpus():
     goal, make = torch.randint(255, (8, 8, 3), dtype=torch.uint8), encoder(T.VIPRewardTransform, "resnet50")
 

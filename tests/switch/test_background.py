@@ -3,10 +3,14 @@ import functools
 import pytest
 import torch
 from device import CPU, DEVICE
-from kit import acting, assert_acted_by, assert_on, ready
+from kit import Turns, acting, assert_acted_by, assert_on, ready
+from policies import EDITS, Editable
 from switch_kit import both_ways, game, player
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import AsyncBatchedCollector, Evaluator
+from torchrl.envs import ActionMask, Compose, ExplorationType, GymEnv, StepCounter, TransformedEnv
+from torchrl.modules import EGreedyModule
 
 from mps_transforms import install
 
@@ -67,7 +71,7 @@ def test_evaluation_in_a_process():
 def test_a_policy_that_cannot_leave_the_device_is_evaluated_in_the_foreground_only():
     network = torch.nn.Linear(9, 1).to(DEVICE)
     with install():
-        evaluator = Evaluator(game(DEVICE), acting(lambda observation: network(observation)), **SHORT)
+        evaluator = Evaluator(game(DEVICE), acting(lambda observation: network(observation.to("mps"))), **SHORT)
         assert evaluator.evaluate()["eval/reward"] > 0
         with pytest.raises(RuntimeError, match=r"second thread.*evaluate\(\)"):
             evaluator.trigger_eval()
@@ -87,3 +91,33 @@ def test_a_collector_with_an_inference_thread_follows_the_policy(env_on):
     collector.shutdown()
     assert_on(batch, env_on)
     assert_acted_by(policy, batch.contiguous())
+
+
+def test_an_evaluator_follows_every_kind_of_edit_and_a_closure():
+    net = Editable()
+
+    def evaluated(policy):
+        env = GymEnv("Pendulum-v1", device=DEVICE)
+        return Evaluator(env, policy, metrics_fn=lambda data: seen.append(data.clone()) or {}, **SHORT)
+
+    for policy in (acting(net), acting(lambda observation: net(observation))):
+        with install():
+            evaluator, seen = evaluated(policy), []
+        for name, edit in EDITS.items():
+            edit(net, 0.5)
+            evaluator.trigger_eval()
+            evaluator.wait(timeout=60)
+            with torch.no_grad():  # An evaluation puts the modules that it knows of in eval mode.
+                expected = net(seen[-1]["observation"].to(DEVICE)).cpu() - float(net.training and policy.module is net)
+            assert torch.allclose(seen[-1]["action"], expected, atol=1e-4), name
+        evaluator.shutdown()
+
+
+def test_an_evaluators_exploration_obeys_the_mask():
+    with install():
+        env = TransformedEnv(Turns(writes=False), Compose(ActionMask(), StepCounter(8))).to(DEVICE)
+        legal = TensorDictModule(lambda mask: mask.long().argmax(-1), ["action_mask"], ["action"])
+        policy = TensorDictSequential(legal, EGreedyModule(env.action_spec, eps_end=1.0).to(DEVICE))
+        evaluator = Evaluator(env, policy, exploration_type=ExplorationType.RANDOM, **SHORT)
+    assert evaluator.evaluate()["eval/num_episodes"] == 2  # The env asserts that each move is legal.
+    evaluator.shutdown()

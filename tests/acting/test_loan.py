@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import sys
 import threading
 
@@ -11,9 +12,9 @@ from policies import EDITS, HOLDERS, NETWORKS, Editable, Holding, one
 from tensordict import TensorDict
 from torch import nn
 
-from mps_transforms._acting.actor import Actor
+from mps_transforms._acting.loan import Loan
 from mps_transforms._acting.shipping import Receiver, Sender
-from mps_transforms._acting.snapshot import Reader
+from mps_transforms._acting.thread_copy import ThreadCopy
 
 pytestmark = pytest.mark.only_on("mps", "cuda")
 SEEN = torch.tensor([0.5, -1.0, 2.0])
@@ -25,29 +26,39 @@ def without_gradients():
         yield
 
 
-@pytest.fixture(params=["one process", "worker"])
+@contextlib.contextmanager
+def lent(policy):
+    (loan := Loan()).lend(policy)
+    try:
+        yield policy
+    finally:
+        loan.give_back()
+
+
+@pytest.fixture(params=["one process", "worker", "thread"])
 def follow(request):
-    """A function from a policy to its current copy."""
-    if request.param == "one process":
-        return Actor().refresh
-    sender, receiver = Sender(), Receiver()
-    return lambda policy: receiver.unpack(sender.pack(policy))
+    """From a policy to a block within which it, or its current copy, is on the CPU."""
+    sender, receiver, copy = Sender(), Receiver(), ThreadCopy()
+    return {
+        "one process": lent,
+        "worker": lambda policy: contextlib.nullcontext(receiver.unpack(sender.pack(policy))),
+        "thread": lambda policy: contextlib.nullcontext(copy.read(policy)()),
+    }[request.param]
 
 
 def assert_follows(follow, policy):
-    expected, copy = policy(SEEN.to(DEVICE)).cpu(), follow(policy)
-    with traffic() as spent:
-        assert_close(copy(SEEN), expected)
+    expected = policy(SEEN.to(DEVICE)).cpu()
+    with follow(policy) as acting, traffic() as spent:
+        assert_close(acting(SEEN), expected)
     assert spent["uploads"] == spent["downloads"] == 0
-    return copy
+    assert_close(policy(SEEN.to(DEVICE)).cpu(), expected)
+    return acting
 
 
-def acted(policy, actor=None, steps=1):
-    actor = actor or Actor()
-    copy = actor.refresh(policy)
-    for _ in range(steps):
-        copy(SEEN)
-    actor.give_back()
+def acted(policy, steps=1):
+    with lent(policy):
+        for _ in range(steps):
+            policy(SEEN)
     return policy
 
 
@@ -89,43 +100,67 @@ def test_every_kind_of_edit_is_followed(follow, name):
         assert assert_follows(follow, policy) is copy
 
 
-def test_the_copy_keeps_its_objects_its_ties_and_its_shared_memory(follow):
+def test_objects_ties_and_shared_memory_are_kept(follow):
     policy = Editable()
     policy.tied, policy.column = policy.body[0].weight, policy.history.T[:, 1:]
-    weight = follow(policy).body[0].weight
+    with follow(policy) as acting:
+        weight = acting.body[0].weight
     policy.tied.data.add_(1)
-    copy = follow(policy)
-    copy.newest.fill_(7)
-    assert copy.body[0].weight is weight is copy.tied and type(weight) is nn.Parameter
-    assert copy.history.flatten().tolist() == [0, 0, 7] and copy.column.tolist() == [[0, 7]]
+    with follow(policy) as acting:
+        acting.newest.fill_(7)
+        assert acting.body[0].weight is weight is acting.tied and type(weight) is nn.Parameter
+        assert acting.history.flatten().tolist() == [0, 0, 7] and acting.column.tolist() == [[0, 7]]
 
 
 def test_a_policy_is_followed_to_the_cpu_and_back(follow):
     policy = nn.Linear(3, 1, device=DEVICE)
     for device in (DEVICE, CPU, DEVICE):
         policy.to(device).bias.add_(1)
-        assert_close(follow(policy)(SEEN), policy(SEEN.to(device)).cpu())
+        expected = policy(SEEN.to(device)).cpu()
+        with follow(policy) as acting:
+            assert_close(acting(SEEN), expected)
 
 
-def test_a_version_of_the_copy_moves_only_with_its_values(follow):
+def test_a_version_moves_only_with_the_values(follow):
     policy = nn.Linear(3, 1, device=DEVICE)
     versions = []
     for change in (0, 0, 1):
-        policy.bias.data.add_(change)
-        versions.append(follow(policy).bias._version)
+        change and policy.bias.add_(change)
+        with follow(policy) as acting:
+            versions.append(acting.bias._version)
     assert versions[0] == versions[1] < versions[2]
 
 
-def test_a_policy_on_the_cpu_is_its_own_actor():
-    assert Actor().refresh(policy := nn.Linear(1, 1)) is policy
+def test_a_policy_on_the_cpu_costs_nothing():
+    with traffic() as spent:
+        assert acted(nn.Linear(3, 1)).weight.is_cpu
+    assert spent["waits"] == 0
 
 
-def test_what_holds_nothing_of_the_device_is_shared():
-    policy = Holding(
-        {"log": (log := []), "lock": threading.Lock(), "value": one()}, lambda held: held["log"].append(1) or 0
-    )
-    assert Actor().refresh(policy).held["log"] is log
-    assert acted(policy, steps=2).held["log"] is log and log == [1, 1]
+def test_a_thread_shares_what_holds_nothing_of_the_device():
+    policy = Holding({"log": (log := []), "lock": threading.Lock(), "value": one()}, lambda held: log.append(1) or 0)
+    copy = ThreadCopy().read(policy)()
+    copy(SEEN)
+    assert copy.held["log"] is log and copy.held["lock"] is policy.held["lock"] and log == [1]
+
+
+def test_a_thread_gets_the_policy_of_the_moment_when_it_was_read():
+    policy = nn.Sequential(nn.Linear(3, 1, device=DEVICE), on_the_cpu := nn.Linear(1, 1))
+    before, update = on_the_cpu.bias.item(), ThreadCopy().read(policy)
+    on_the_cpu.bias.add_(1)
+    assert update()[1].bias.item() == before
+
+
+def test_a_graph_an_optimiser_and_other_views_outlast_a_loan():
+    policy = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1)).to(DEVICE)
+    optimiser, view = torch.optim.Adam(policy.parameters(), 0.1), policy[0].bias.data
+    for _ in range(2):
+        with torch.enable_grad():
+            before, loss = view.clone(), policy(SEEN.to(DEVICE)).sum()
+        acted(policy)
+        loss.backward()
+        optimiser.step()
+        assert not view.equal(before) and view.equal(policy[0].bias) and policy[0].weight.grad.device == DEVICE
 
 
 class Stateful(nn.Module):
@@ -186,25 +221,23 @@ def test_a_new_object_that_acting_also_puts_in_a_shared_list_remains_one():
             self.episodes.append(self.current)
         self.current.append(x)
 
-    policy, actor = Stateful(act, episodes=[]), Actor()
-    acted(acted(policy, actor), actor)
+    policy = acted(acted(Stateful(act, episodes=[])))
     assert policy.current is policy.episodes[0] and len(policy.current) == 2
 
 
 def test_an_edit_made_while_acting_is_kept_beside_what_acting_changed():
     policy = Stateful(lambda self, x: setattr(self, "calls", self.calls + 1), calls=0, gain=1)
-    actor = Actor()
-    actor.refresh(policy)(SEEN)
-    policy.gain = 2
-    policy.layer.bias.fill_(5)
-    actor.give_back()
+    with lent(policy):
+        policy(SEEN)
+        policy.gain = 2
+        policy.layer.bias.fill_(5)
     assert (policy.calls, policy.gain, policy.layer.bias.item()) == (1, 2, 5)
 
 
 def test_a_reset_to_an_earlier_value_is_followed():
-    policy, actor = Stateful(lambda self, x: self.total.add_(1), total=one(0.0)), Actor()
-    acted(policy, actor).total.zero_()
-    assert acted(policy, actor).total.item() == 1
+    policy = Stateful(lambda self, x: self.total.add_(1), total=one(0.0))
+    acted(policy).total.zero_()
+    assert acted(policy).total.item() == 1
 
 
 def test_an_expanded_buffer_of_nans_is_left_alone():
@@ -217,18 +250,18 @@ def test_an_expanded_buffer_of_nans_is_left_alone():
 
 def test_a_lazy_layer_that_acting_starts_gets_its_weights_on_the_device():
     policy = nn.Sequential(nn.Linear(3, 2), nn.LazyLinear(1)).to(DEVICE)
-    weight, actor = policy[1].weight, Actor()
-    acted(policy, actor)
+    weight = policy[1].weight
+    acted(policy)
     assert type(policy[1]) is nn.Linear and policy[1].weight is weight and weight.device == DEVICE
-    assert_follows(actor.refresh, policy)
+    assert_follows(lent, policy)
 
 
-def test_a_copy_made_in_inference_mode_can_be_updated_outside_it():
-    policy, actor = Stateful(lambda self, x: setattr(self, "last", x * 2)), Actor()
+def test_what_is_made_in_inference_mode_can_be_updated_outside_it():
+    policy = Stateful(lambda self, x: setattr(self, "last", x * 2))
     with torch.inference_mode():
-        acted(policy, actor)
+        acted(policy)
     policy.last.add_(1)
-    assert_follows(actor.refresh, policy)
+    assert_follows(lent, policy)
 
 
 @pytest.mark.parametrize(
@@ -249,17 +282,23 @@ def test_a_long_history_is_searched_in_bulk(entry):
     assert calls(10) >= calls(10_000)
 
 
-def test_a_compiled_module_is_shared_on_the_cpu_and_refused_on_the_device():
+def test_a_compiled_module_acts_if_it_is_on_the_cpu_and_is_refused_on_the_device():
     policy = Holding(torch.compile(nn.Linear(1, 1), backend="eager"), lambda held: 0)
-    assert Actor().refresh(policy).held is policy.held
+    assert acted(policy).layer.weight.device == DEVICE
     with pytest.raises(ValueError, match="compile_policy=True"):
-        Actor().refresh(policy.to(DEVICE))
+        acted(policy.to(DEVICE))
+    assert policy.layer.weight.device == DEVICE
 
 
-def test_a_policy_is_read_again_only_when_more_than_its_values_has_changed(monkeypatch):
-    policy, actor, reads, read = Editable(), Actor(), [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda self, root: reads.append(root is policy) or read(self, root))
-    for name in ("buffer", "through .data", "array", "number", "view"):
-        EDITS[name](policy, 0.5)
-        acted(policy, actor)
-    assert reads == [True, True]  # At the start, and for the number.
+def test_what_the_program_holds_stays_on_the_cpu_when_acting_keeps_it():
+    table = {"value": torch.ones(1)}
+    policy = acted(Stateful(lambda self, x: vars(self).update(last=x, table=table)))
+    assert SEEN.is_cpu and table["value"].is_cpu and policy.last.device == policy.table["value"].device == DEVICE
+
+
+def test_a_locked_tensordict_forgets_what_it_answered_on_the_cpu():
+    policy = Stateful(
+        lambda self, x: self.data.detach().flatten_keys(), data=TensorDict(a={"b": one()}, device=DEVICE).lock_()
+    )
+    data = acted(policy).data
+    assert data.is_locked and data.detach()["a", "b"].device == data.flatten_keys().device == DEVICE

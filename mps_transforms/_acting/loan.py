@@ -1,0 +1,312 @@
+"""Lending a policy to the CPU: it stays the same objects, whose device tensors point at CPU twins for a while."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _upstream
+from .._transfer.devices import CPU, device_of, is_on_device
+from .._transfer.pytrees import tensors_in
+from .._transfer.tensors import move
+from . import object_graph as graph
+from .replica import write
+from .snapshot import Reader, bytes_of, is_dense, layout_of, names_the_device, place_like, read_memory
+
+
+class Loan:
+    """`lend` and `give_back` may be interrupted at any line. Calling `give_back` again then finishes the job."""
+
+    def __init__(self) -> None:
+        self._policy: Any = None
+        self._is_out = self._is_recalled = False
+        self._lent: _Lent | None = None
+        self._repairs: list[Callable[[], Any]] | None = None
+
+    def lend(self, policy: Any) -> None:
+        """Put `policy` on the CPU, after one wait. It is there already if it holds nothing of the device."""
+        self.give_back()
+        self._policy = policy
+        if graph.reaches(policy, is_of_the_device):
+            self._lent = _Lent(policy)
+            self._lent.point_at_the_cpu()
+            self._is_out = True
+
+    def give_back(self) -> None:
+        """Put the policy back on its device, with all that has changed in it meanwhile."""
+        self._is_out = self._is_recalled = False
+        if self._lent is not None:
+            if self._repairs is None:
+                self._repairs = self._lent.repairs()
+            for repair in self._repairs:
+                repair()
+            self._lent = None
+        self._repairs = None
+
+    def resume(self) -> None:
+        """Lend the policy again, if other code has needed it on the device."""
+        if self._is_recalled:
+            self.lend(self._policy)
+
+    def shared_with(self, others: Any) -> contextlib.AbstractContextManager[Any]:
+        """A block, to be entered any number of times, in which code of `others` can use the policy on the device."""
+        lent = self._lent
+        if lent is None or not graph.reaches(others, lambda cls, group: lent.has_any(group), through_code=True):
+            return contextlib.nullcontext()
+        return _RecallingMode(self)
+
+    def recall_for(self, tensors: Iterable[Tensor]) -> None:
+        """Give the policy back if it owns any of `tensors`."""
+        if self._is_out and self._lent is not None and self._lent.has_any(tensors):
+            self.give_back()
+            self._is_recalled = True
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+def uses_device(policy: Any) -> bool:
+    """Whether `policy` holds a tensor on the device."""
+    return graph.reaches(policy, _are_device_tensors)
+
+
+def is_of_the_device(cls: type, group: list[Any]) -> bool:
+    """Whether any of `group` is a tensor on the device, or names the device."""
+    return _are_device_tensors(cls, group) or _are_places(cls, group)
+
+
+def may_be_of_the_device(cls: type, group: list[Any]) -> bool:
+    """The same, or a module: acting may leave a tensor in one."""
+    return (issubclass(cls, nn.Module) and not graph.is_opaque(cls)) or is_of_the_device(cls, group)
+
+
+def refuse_compiled(module: Any) -> None:
+    """Its code may have been made for the device."""
+    if _upstream.is_compiled(module) and device_of(module) not in (CPU, None):
+        raise ValueError(
+            "A compiled or scripted module on the device can't act on the CPU. Pass the plain module with "
+            "compile_policy=True, or pass act_on='device'."
+        )
+
+
+class _Lent:
+    """What a policy had when it was lent. Making one changes nothing."""
+
+    def __init__(self, policy: Any) -> None:
+        self._tensors: list[tuple[Tensor, Tensor]] = []  # Each with its data on the device.
+        self._holders: list[tuple[Any, dict[Any, Any]]] = []  # What leads to the device, with its entries on the CPU.
+        self._apart: list[Any] = []  # What doesn't.
+        self._known: dict[int, Any] = {}
+        self._places: dict[int, tuple[Any, Any]] = {}  # By the id of a name for the CPU: itself, and the device's.
+        self._to_rename: list[tuple[Any, dict[Any, Any]]] = []
+        self._visit(policy)
+        self._storages = {id(storage := data.untyped_storage()): storage for _, data in self._tensors}
+        self._bytes = read_memory(self._storages)
+        self._twins = {key: torch.from_numpy(values).clone().untyped_storage() for key, values in self._bytes.items()}
+        self._originals = {id(twin): self._storages[key] for key, twin in self._twins.items()}
+
+    def has_any(self, objects: Iterable[Any]) -> bool:
+        return not self._known.keys().isdisjoint(map(id, objects))
+
+    def point_at_the_cpu(self) -> None:
+        for tensor, data in self._tensors:
+            tensor.data = _view(self._twins[id(data.untyped_storage())], data)
+        for node, entries in self._to_rename:
+            graph.fill(node, entries)
+
+    def repairs(self) -> list[Callable[[], Any]]:
+        """Upload what has changed or is new, and return the steps that put all back. Each can be repeated."""
+        changed = [key for key, twin in self._twins.items() if not np.array_equal(bytes_of(twin), self._bytes[key])]
+        for key in changed:
+            storage, twin = self._storages[key], bytes_of(self._twins[key])
+            bytes_of(storage).resize_(len(twin)).copy_(move([twin], storage.device)[0])
+        steps: list[Callable[[], Any]] = []
+        for tensor, data in self._tensors:
+            steps.append(functools.partial(setattr, tensor, "data", self._on_the_device(tensor.data, data.device)))
+        news = []
+        for node, before in self._holders:
+            now = graph.entries(node)
+            made = [name for name in now if _differs(now[name], before.get(name)) and self._goes_up(name, now, before)]
+            if made or self._places.keys() & map(id, now.values()) or isinstance(node, TensorDictBase):
+                news.append((node, now, made))
+        arrived = self._sent([now[name] for _, now, made in news for name in made])
+        for node, now, made in news:
+            entries = {name: self._renamed_back(value) for name, value in now.items()}
+            steps.append(functools.partial(graph.fill, node, entries | {name: next(arrived) for name in made}))
+        return steps
+
+    def _visit(self, node: Any) -> None:
+        if id(node) in self._known:
+            return
+        if isinstance(node, Tensor) and is_on_device(node) and is_dense(data := node.data):
+            self._tensors.append((node, data))
+        elif isinstance(node, nn.Module):
+            refuse_compiled(node)
+        self._known[id(node)] = node
+        if graph.base_of(type(node)) is None:
+            held = [vars(node)] if isinstance(node, Tensor) and vars(node) else graph.referents(type(node), [node])
+            return self._visit_all(held)
+        entries = graph.entries(node)
+        renamed = {name: self._renamed(value, name) for name, value in entries.items() if _may_be_a_place(value, name)}
+        self._holders.append((node, entries | renamed))
+        if any(value is not entries[name] for name, value in renamed.items()) or isinstance(node, TensorDictBase):
+            self._to_rename.append(self._holders[-1])
+        for name in _upstream.MODULE_TABLES if isinstance(node, nn.Module) else ():
+            self._visit(entries[name])  # Also while it is empty, since acting may register something.
+        self._visit_all([*entries.values(), *(name[0] for name in entries if type(name) is tuple and name)])
+
+    def _visit_all(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if type(value) in graph.ATOMS or type(value) is torch.device or id(value) in self._known:
+                continue
+            if graph.reaches(value, may_be_of_the_device):
+                self._visit(value)
+            else:
+                self._apart.append(value)
+
+    def _renamed(self, value: Any, name: Any) -> Any:
+        if names_the_device(value, name):
+            new: Any = place_like(type(value), CPU)
+        elif isinstance(value, tuple) and _differs(
+            members := tuple(self._renamed(each, None) for each in value), value
+        ):
+            new = tuple.__new__(type(value), members)
+        else:
+            return value
+        self._places[id(new)] = new, value
+        return new
+
+    def _renamed_back(self, value: Any) -> Any:
+        if id(value) in self._places:
+            return self._places[id(value)][1]
+        if type(value) is tuple and _differs(members := tuple(map(self._renamed_back, value)), value):
+            return members
+        return value
+
+    def _on_the_device(self, data: Tensor, device: torch.device) -> Tensor:
+        if not data.is_cpu:
+            return data
+        if (storage := self._originals.get(id(data.untyped_storage()))) is not None:
+            return _view(storage, data)
+        return move([data], device)[0]
+
+    def _goes_up(self, name: Any, now: dict[Any, Any], before: dict[Any, Any]) -> bool:
+        """What acting has made goes to the device, as if it had been made there, unless it replaces data on the CPU."""
+        if type(now[name]) in graph.ATOMS:
+            return False
+        old = before.get(name)
+        was_on_the_cpu = graph.reaches(old, _are_placed) and not graph.reaches(old, self._has_any_of)
+        return not was_on_the_cpu or graph.reaches(now[name], self._has_any_of)
+
+    def _has_any_of(self, cls: type, group: list[Any]) -> bool:
+        return (cls is not tuple and self.has_any(group)) or not self._places.keys().isdisjoint(map(id, group))
+
+    def _sent(self, values: list[Any]) -> Iterator[Any]:
+        """Copies, since the batch or the program may hold the same objects."""
+        if not values:
+            return iter(())
+        device = next((data.device for _, data in self._tensors), None) or torch.device(
+            next(old for _, old in self._places.values() if not isinstance(old, tuple))
+        )
+        reader = _NewsReader(self._known, self._apart, self._places)
+        snapshot = reader.read(tuple(values))
+        objects = {
+            key: self._originals[id(each)] for key, each in reader.objects.items() if id(each) in self._originals
+        }
+        snapshot.memory = {key: values for key, values in snapshot.memory.items() if key not in objects}
+        return iter(write(objects, snapshot, device=device))
+
+
+class _NewsReader(Reader):
+    """Reads what acting has made. All that the policy had before stays itself."""
+
+    def __init__(self, known: dict[int, Any], apart: list[Any], places: dict[int, tuple[Any, Any]]) -> None:
+        super().__init__({})
+        self._known, self._places = known, places
+        others = [node for level, _ in graph.levels(apart) for node in level]
+        self._others = {*map(id, others), *(id(each.untyped_storage()) for each in others if is_dense(each))}
+
+    def encode(self, value: Any, name: Any = None) -> Any:
+        return self.share(self._places[id(value)][1]) if id(value) in self._places else super().encode(value, name)
+
+    def shares(self, value: Any) -> bool:
+        if id(value) in self._known or id(value) in self._others:
+            return True
+        if is_dense(value):
+            return not value.is_cpu or id(value.untyped_storage()) in self._others
+        return not graph.reaches(value, _are_placed)
+
+    def is_place(self, value: Any, name: Any) -> bool:
+        return value == CPU and id(value) not in self._others
+
+
+class _RecallingMode(TorchFunctionMode):
+    """Where the policy meets data on the device, it goes back there. What it has given on the CPU is sent after it."""
+
+    def __init__(self, loan: Loan) -> None:
+        super().__init__()
+        self._loan = loan
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        super().__exit__(kind, *error)
+        if kind is None:
+            self._loan.resume()
+
+    @torch.compiler.disable
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [each for value in (*args, *kwargs.values()) for each in _tensors_among(value)]
+        if len(tensors) < 2 or (there := next(filter(is_on_device, tensors), None)) is None:
+            return func(*args, **kwargs)
+        self._loan.recall_for(tensors)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if func.__name__.endswith("_") and tensors[0].is_cpu:  # A copy of its target would take the result.
+                raise
+        args, kwargs = _upstream.tree_map(lambda each: _beside(each, there), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _tensors_among(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else tensors_in(value) if isinstance(value, list | tuple) else []
+
+
+def _beside(value: Any, other: Tensor) -> Any:
+    return move([value], other.device)[0] if isinstance(value, Tensor) else value
+
+
+def _view(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    with torch.inference_mode(like.is_inference()):
+        view = torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, *layout_of(like))
+        return view.conj() if like.is_conj() else view
+
+
+def _differs(new: Any, old: Any) -> bool:
+    if new is old or not (type(new) is tuple and isinstance(old, tuple)):
+        return new is not old
+    return len(new) != len(old) or any(a is not b for a, b in zip(new, old, strict=True))
+
+
+def _may_be_a_place(value: Any, name: Any) -> bool:
+    return names_the_device(value, name) or (isinstance(value, tuple) and graph.reaches(value, _are_places))
+
+
+def _are_device_tensors(cls: type, group: list[Any]) -> bool:
+    return issubclass(cls, Tensor) and not all(tensor.is_cpu or tensor.is_meta for tensor in group)
+
+
+def _are_places(cls: type, group: list[Any]) -> bool:
+    return cls in (str, torch.device) and any(names_the_device(each, "device") for each in set(group))
+
+
+def _are_placed(cls: type, group: list[Any]) -> bool:
+    return cls is torch.device or (issubclass(cls, Tensor) and not all(tensor.is_meta for tensor in group))

@@ -1,0 +1,125 @@
+"""The transforms of the parent's env as workers follow them: each takes what the parent changes, and nothing else."""
+
+from __future__ import annotations
+
+import collections
+import pickle
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torchrl import envs
+from torchrl.envs import EnvBase, Transform
+
+from .. import _upstream
+from .._acting import object_graph as graph
+from .._acting.acting_env import split_at_cast
+from .._acting.shipping import dumps
+from .._builder.state import learnt_state, load_learnt_state
+
+
+class Entry(NamedTuple):
+    """Names a value in any env with that transform, also if another has more casts or other transforms around it."""
+
+    kind: str  # The name of the transform's class.
+    rank: int  # How many of that class come before it.
+    name: str
+    is_state: bool  # In the state dict. Otherwise it is an attribute, such as a step limit.
+
+
+Entries = dict[Entry, bytes]
+
+
+class FollowedEnv:
+    """The parent's side. With `shares_memory`, workers see what is in shared memory for themselves."""
+
+    def __init__(self, env: EnvBase, shares_memory: bool) -> None:
+        self._env, self._shares_memory = env, shares_memory
+        self._at_start, self._changed = self._entries(), set[Entry]()
+
+    def changes(self) -> Entries:
+        """The present value of all that has ever been changed."""
+        now = self._entries()
+        self._changed.update(entry for entry, value in now.items() if value != self._at_start.get(entry))
+        return {entry: value for entry, value in now.items() if entry in self._changed}
+
+    def statistics(self) -> Entries:
+        """The state of each `ObservationNorm`."""
+        norms = {name for name, each in _named(self._env).items() if isinstance(each, envs.ObservationNorm)}
+        return {entry: value for entry, value in self._entries().items() if entry[:2] in norms and entry.is_state}
+
+    def _entries(self) -> Entries:
+        return {
+            Entry(kind, rank, name, is_state): dumps(value, "env's state", by_value=True)
+            for (kind, rank), transform in _named(self._env).items()
+            for is_state, values in ((True, learnt_state(transform).items()), (False, _settings(transform)))
+            for name, value in values
+            if not (self._shares_memory and _is_shared(value))
+        }
+
+
+class FollowingEnv:
+    """A worker's side."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self._transforms, self._taken = _named(env), Entries()
+
+    def take_statistics(self, statistics: Entries, also_own: bool) -> None:
+        """Give them to the normalisers that have none, or `also` to those that have their `own`."""
+        lacking = {name for name, each in self._transforms.items() if not getattr(each, "initialized", True)}
+        self._load({entry: value for entry, value in statistics.items() if also_own or entry[:2] in lacking})
+
+    def take(self, changes: Entries) -> None:
+        """Take those of `changes` that are new."""
+        self._load({entry: value for entry, value in changes.items() if self._taken.get(entry) != value})
+        self._taken = changes
+
+    def _load(self, entries: Entries) -> None:
+        states: dict[Transform, dict[str, Any]] = collections.defaultdict(dict)
+        for entry, value in entries.items():
+            if (transform := self._transforms.get(entry[:2])) is None:
+                continue
+            if entry.is_state:
+                states[transform][entry.name] = pickle.loads(value)
+            else:
+                part, _, name = entry.name.rpartition(".")
+                setattr(transform.get_submodule(part), name, pickle.loads(value))
+        for transform, state in states.items():
+            load_learnt_state(transform, learnt_state(transform) | state)
+
+
+def warn_of_running_statistics(env: EnvBase, shares_memory: bool) -> None:
+    """Tell the caller of `make_collector` of statistics that workers would update apart."""
+    for transform in split_at_cast(env)[0]:
+        if isinstance(transform, envs.VecNormV2 | envs.VecNorm) and not (transform.frozen or shares_memory):
+            warnings.warn(
+                f"{type(transform).__name__} keeps updating in each worker, and nothing flows back, so the parent's "
+                "statistics will differ. Make the env with an EnvCreator, which shares them, or use normalize=True.",
+                stacklevel=4,
+            )
+
+
+def _named(env: EnvBase) -> dict[tuple[Any, ...], Transform]:
+    named: dict[tuple[Any, ...], Transform] = {}
+    for transform in split_at_cast(env)[0]:
+        kind = type(transform).__name__
+        named[kind, sum(name[0] == kind for name in named)] = transform
+    return named
+
+
+def _settings(transform: Transform) -> Iterator[tuple[str, Any]]:
+    """The public attributes of `transform` and its parts that hold plain data."""
+    for prefix, part in transform.named_modules():
+        for name, value in vars(part).items():
+            if not name.startswith("_") and not graph.reaches(value, _are_not_data):
+                yield f"{prefix}.{name}", value
+
+
+def _are_not_data(cls: type, group: list[Any]) -> bool:
+    return cls not in (*graph.ATOMS, *graph.COLLECTIONS, tuple, np.ndarray, Tensor) and not issubclass(cls, np.generic)
+
+
+def _is_shared(value: Any) -> bool:
+    return any(isinstance(each, Tensor) and each.is_shared() for each in _upstream.tree_flatten(value)[0])
