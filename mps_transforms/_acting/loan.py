@@ -17,6 +17,7 @@ from .. import _upstream
 from .._transfer.devices import CPU, device_of, is_on_device
 from .._transfer.pytrees import tensors_in
 from .._transfer.tensors import move
+from .._transfer.twins import Twins
 from . import object_graph as graph
 from .replica import write
 from .snapshot import Reader, bytes_of, is_dense, layout_of, names_the_device, place_like, read_memory
@@ -51,22 +52,25 @@ class Loan:
             self._lent = None
         self._repairs = None
 
-    def resume(self) -> None:
+    def resume(self, twins: Twins) -> None:
         """Lend the policy again, if other code has needed it on the device."""
         if self._is_recalled:
             self.lend(self._policy)
+            twins.follow(on_device=False)
 
-    def shared_with(self, others: Any) -> contextlib.AbstractContextManager[Any]:
+    def shared_with(self, others: Any, twins: Twins) -> contextlib.AbstractContextManager[Any]:
         """A block, to be entered any number of times, in which code of `others` can use the policy on the device."""
         lent = self._lent
         if lent is None or not graph.reaches(others, lambda cls, group: lent.has_any(group), through_code=True):
             return contextlib.nullcontext()
-        return _RecallingMode(self)
+        return _RecallingMode(self, twins)
 
-    def recall_for(self, tensors: Iterable[Tensor]) -> None:
+    def recall_for(self, tensors: Iterable[Tensor], twins: Twins) -> None:
         """Give the policy back if it owns any of `tensors`."""
         if self._is_out and self._lent is not None and self._lent.has_any(tensors):
+            twins.follow(on_device=False)
             self.give_back()
+            twins.forget_writes()  # It may hold one of them.
             self._is_recalled = True
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -251,14 +255,14 @@ class _NewsReader(Reader):
 class _RecallingMode(TorchFunctionMode):
     """Where the policy meets data on the device, it goes back there. What it has given on the CPU is sent after it."""
 
-    def __init__(self, loan: Loan) -> None:
+    def __init__(self, loan: Loan, twins: Twins) -> None:
         super().__init__()
-        self._loan = loan
+        self._loan, self._twins = loan, twins
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         super().__exit__(kind, *error)
         if kind is None:
-            self._loan.resume()
+            self._loan.resume(self._twins)
 
     @torch.compiler.disable
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -266,7 +270,7 @@ class _RecallingMode(TorchFunctionMode):
         tensors = [each for value in (*args, *kwargs.values()) for each in _tensors_among(value)]
         if len(tensors) < 2 or (there := next(filter(is_on_device, tensors), None)) is None:
             return func(*args, **kwargs)
-        self._loan.recall_for(tensors)
+        self._loan.recall_for(tensors, self._twins)
         try:
             return func(*args, **kwargs)
         except RuntimeError:

@@ -77,7 +77,7 @@ class Training:
 def _why_not_finite(batch: TensorDictBase, figures: dict[str, float], frames: int, env: str) -> str:
     """Blame the env if it gave NaN before it was given one, and else the learner."""
     batch = SafeDeviceCast("cpu")(batch)
-    keys = {"an observation": "observation", "an action": "action"}
+    keys: dict[str, Any] = {"an observation": "observation", "an action": "action"}
     keys |= {"a next observation": ("next", "observation"), "a reward": ("next", "reward")}
     faults = torch.stack([~batch[key].isfinite().all(-1) for key in keys.values()], -1)  # In the order of their making.
     found = faults.reshape(-1, *faults.shape[-2:]).any(0).nonzero()

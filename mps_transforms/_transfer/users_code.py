@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FrameType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ def is_users(code: Any) -> bool:
     if type(code) is FunctionType:
         inner = getattr(code, "__wrapped__", None)
         return is_users(code.__globals__.get("__name__", "")) or (inner is not None and is_users(inner))
+    code = code.__objclass__ if type(code) is MethodDescriptorType else code
     name = code if isinstance(code, str) else getattr(code, "__module__", None) or ""
     return name.partition(".")[0] not in _LIBRARIES and not name.startswith("namedtuple_")
 

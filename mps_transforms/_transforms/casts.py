@@ -222,6 +222,14 @@ class KeyedDeviceCast(DeviceCast):
             self._check_keys(spec_keys(*output_spec.values(), *inputs))
         return super().transform_output_spec(output_spec)
 
+    def transform_fake_tensordict(self, fake_tensordict: TensorDictBase) -> TensorDictBase:
+        """An earlier transform may have made a key that stays from one that moves."""
+        if (side := self.crossing.simulator) is not None:
+            for path, leaf in tensor_leaves(outcome := fake_tensordict["next"]).items():
+                if leaf.device != side.home and not self.crossing.moves(path):
+                    outcome.set(key_of(path), torch.zeros_like(leaf, device=side.home))
+        return fake_tensordict
+
     def _check_keys(self, known: list[NestedKey]) -> None:
         for key in self.in_keys:
             if not any(is_under(leaf, key) for leaf in known):

@@ -239,4 +239,5 @@ def test_each_quirk(quirk):
     st.booleans(),
 )
 def test_any_quirks_together(quirks, is_discrete, members, use_buffers):
-    assert_as_in_torchrl(quirks, is_discrete, members, use_buffers=use_buffers)
+    is_ragged = "a late memory" in quirks  # Without buffers, TorchRL gives a lazy stack of unlike steps.
+    assert_as_in_torchrl(quirks, is_discrete, members, use_buffers=use_buffers or is_ragged)

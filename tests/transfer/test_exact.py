@@ -1,6 +1,7 @@
 """What a simulator or a transform reads of the last step keeps its float64 digits, unless the user has changed it."""
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from device import CPU, DEVICE
@@ -67,6 +68,7 @@ def test_an_earlier_state_can_be_stepped_again_and_an_edit_counts():
 def drift():
     """Its observations and its rewards are float64, and its rewards have a large offset."""
     game = gymnasium.wrappers.TransformReward(Drift(), lambda reward: reward + 1e5)
+    game = gymnasium.wrappers.TransformObservation(game, np.copy, None)  # Stock TorchRL would share its array.
     game.reward_space = gymnasium.spaces.Box(-1e9, 1e9, (1,), "float64")
     return envs.GymWrapper(game)
 
