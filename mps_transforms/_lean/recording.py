@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -45,7 +47,8 @@ class Recorded:
         # A tensor under two keys would leave it open which of them is read.
         inputs = [{key: v.detach() if type(v) is Tensor else v for key, v in to_leaves(each).items()} for each in given]
         modules: set[str] = set()
-        with _Recorder() as recorder, watching_calls(lambda frame: modules.add(frame.f_globals.get("__name__", ""))):
+        watch = watching_calls(lambda frame: modules.add(frame.f_globals.get("__name__", "")))
+        with _no_collection(), _Recorder() as recorder, watch:
             result = self._function(*inputs)
         self._current = stock = on_values(self._function)
         if not any(map(is_users, modules)) and not _decides_by_data(recorder.calls, inputs):
@@ -55,6 +58,17 @@ class Recorded:
                 settings = Settings(self._owner, decisive=decisive)
                 self._current = while_unchanged(settings, _holding(self._lock, replay), stock)
         return to_values(result)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector's callbacks and finalisers would pass for calls of the recorded code."""
+    restore = gc.enable if gc.isenabled() else gc.disable
+    try:
+        gc.disable()
+        yield
+    finally:
+        restore()
 
 
 def _holding(lock: Any, replay: Callable[..., Values]) -> Callable[..., Values]:

@@ -1,5 +1,6 @@
 import contextlib
 import cProfile
+import gc
 
 import numpy as np
 import pytest
@@ -110,3 +111,18 @@ def test_a_batch_runs_torchrls_distribution_and_transforms_once(mode):
         profile.runcall(collector.next)
     calls = {entry.code: entry.callcount for entry in profile.getstats()}
     assert [calls[method.__code__] for method in (*methods, TanhNormal.update, envs.VecNormV2._reset)] == [1] * 8
+
+
+def test_a_callback_of_the_garbage_collector_does_not_pass_for_the_recorded_codes():
+    env = ready(Drift())
+    collector, profile = make_collector(env, tutorial_actor(env), frames_per_batch=5), cProfile.Profile()
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: None)
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        profile.runcall(collector.next)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert gc.isenabled()
+    assert {entry.code: entry.callcount for entry in profile.getstats()}[TanhNormal.update.__code__] == 1
