@@ -17,6 +17,7 @@ from .. import _upstream
 from .._transfer.devices import CPU, device_of, is_on_device
 from .._transfer.pytrees import tensors_in
 from .._transfer.tensors import move
+from .._transfer.trees import refusing_depth
 from .._transfer.twins import Twins
 from . import object_graph as graph
 from .replica import write
@@ -37,7 +38,8 @@ class Loan:
         self.give_back()
         self._policy = policy
         if graph.reaches(policy, is_of_the_device):
-            self._lent = _Lent(policy)
+            with refusing_depth("An attribute of the policy"):
+                self._lent = _Lent(policy)
             self._lent.point_at_the_cpu()
             self._is_out = True
 

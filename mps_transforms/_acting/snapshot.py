@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.tensors import move
+from .._transfer.trees import refusing_depth
 from . import object_graph as graph
 
 DEVICE_NAMES = frozenset({"mps", "mps:0", "cuda", *(f"cuda:{index}" for index in range(16))})
@@ -101,6 +102,7 @@ class Reader:
         self._links: dict[int, Link] = {}
         self._memory: list[int] = []
 
+    @refusing_depth("An attribute of the policy")
     def read(self, root: Any) -> Snapshot:
         """The snapshot of `root`, after one wait."""
         self.snapshot.root = self.encode(root)

@@ -22,10 +22,10 @@ from .._transforms.stack import env_of, flatten, unshare_lazy_buffers
 
 def as_transforms(items: Iterable[Any]) -> list[Transform]:
     """A flat list from transforms, `Compose`s, lists of those, and functions of a tensordict."""
-    transforms = []
-    for item in items:
-        if isinstance(item, list | tuple):
-            transforms += as_transforms(item)
+    transforms, pending = [], list(items)[::-1]
+    while pending:
+        if isinstance(item := pending.pop(), list | tuple):
+            pending += item[::-1]
         elif isinstance(item, Transform):
             transforms += flatten(item)
         elif isinstance(item, type):

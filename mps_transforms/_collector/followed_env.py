@@ -93,10 +93,11 @@ class FollowingEnv:
 def warn_of_running_statistics(env: EnvBase, shares_memory: bool) -> None:
     """Tell the caller of `make_collector` of statistics that workers would update apart."""
     for transform in split_at_cast(env)[0]:
-        if isinstance(transform, envs.VecNormV2 | envs.VecNorm) and not (transform.frozen or shares_memory):
+        is_apart = isinstance(transform, envs.VecNormV2) or (isinstance(transform, envs.VecNorm) and not shares_memory)
+        if is_apart and not transform.frozen:
             warnings.warn(
                 f"{type(transform).__name__} keeps updating in each worker, and nothing flows back, so the parent's "
-                "statistics will differ. Make the env with an EnvCreator, which shares them, or use normalize=True.",
+                "statistics will differ. Freeze it, or use normalize=True.",
                 stacklevel=4,
             )
 

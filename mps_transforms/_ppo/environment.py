@@ -33,7 +33,13 @@ def make_env(
     env = mps_ready(name, device=device)
     check_fits(env, name)
     if envpool:
+        shape = env.observation_spec["observation"].shape
         env = mps_ready(functools.partial(_pool, name, count), device=device)
+        if (pooled := env.observation_spec_unbatched["observation"].shape) != shape:
+            raise ValueError(
+                f"EnvPool's {name} observes {pooled.numel()} numbers and Gymnasium's {shape.numel()}, so the agent "
+                "couldn't be evaluated or played. Leave --envpool out."
+            )
     elif count > 1:
         env = mps_ready(gymnasium.make_vec(name, count, "sync", wrappers=[readable]), device=device)
     elif render_mode is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _upstream
 from .devices import CPU, is_on_device
 from .tensors import check_size, move
-from .trees import Path, key_of, tensor_leaves, with_leaves
+from .trees import Path, key_of, refusing_depth, tensor_leaves, with_leaves
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -51,7 +51,8 @@ def _moved(tree: Any, device: torch.device, narrows_all: bool) -> Any:
 
 
 def _nodes(tree: Any) -> tuple[list[Any], Any]:
-    return _upstream.tree_flatten(tree, is_leaf=is_tensor_collection)
+    with refusing_depth("This data"):
+        return _upstream.tree_flatten(tree, is_leaf=is_tensor_collection)
 
 
 def _leaves(node: Any) -> dict[Path, Tensor]:

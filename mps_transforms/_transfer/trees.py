@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -55,11 +56,14 @@ def as_keys(keys: NestedKey | Iterable[NestedKey]) -> list[NestedKey]:
     """One key or several, as a list. As in TorchRL, a tuple of names is one nested key."""
     single = isinstance(keys, str) or (isinstance(keys, tuple) and keys and all(isinstance(key, str) for key in keys))
     try:
-        listed = [unravel_key(key) for key in ([keys] if single else keys)]
+        with refusing_depth("A key"):
+            listed = [unravel_key(key) for key in ([keys] if single else keys)]
     except (RuntimeError, TypeError):
         listed = [()]
     if () in listed:
         raise TypeError(f"Expected keys such as ['observation'] or [('agents', 'observation')], got {keys!r}.")
+    for key in listed:
+        check_depth(path_of(key))
     return list(dict.fromkeys(listed))
 
 
@@ -164,3 +168,12 @@ def check_depth(path: Path) -> None:
             f"The keys under {key_of(path[:3])!r} nest more than {MAX_DEPTH} levels deep, which is the limit. "
             "Flatten them with flatten_keys()."
         )
+
+
+@contextlib.contextmanager
+def refusing_depth(what: str) -> Iterator[None]:
+    """Give the limit's message where code that has no count of levels runs out of Python's stack."""
+    try:
+        yield
+    except RecursionError:
+        raise ValueError(f"{what} nests more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.") from None

@@ -203,7 +203,7 @@ class KeyedDeviceCast(DeviceCast):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return a narrowed copy of `tensordict` with `keys` on the device."""
-        self._check_keys(list(tensordict.keys(True)) + [key_of(path) for path in tensor_leaves(tensordict)])
+        self._check_keys([*map(key_of, tensor_leaves(tensordict)), *tensordict.keys(True)])
         return super().forward(tensordict)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:

@@ -57,7 +57,6 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
         *("--act-on device", "--workers 2 --envs 2", "--env FrozenLake-v1 --envs 2", "--env Blackjack-v1 --envs 2"),
         *(
             "--env Hopper-v5 --envs 2 --envpool",
-            "--env Blackjack-v1 --envs 2 --envpool",
             "--preset wide --envs 2 --workers 2",
             "--preset wide --env FrozenLake-v1 --envs 4",
         ),
@@ -117,6 +116,7 @@ def test_a_missing_package_is_one_line_with_the_fix(package, option, monkeypatch
     [
         ("--env CartPol-v1", "Did you mean"),
         ("--env Picture-v0", "isn't one vector"),
+        ("--env Blackjack-v1 --envpool", "observes 3 numbers and Gymnasium's 45"),
         ("--device msp", "Unknown device 'msp'"),
         ("--frames 0", "whole number"),
         ("--frames lots", "whole number"),

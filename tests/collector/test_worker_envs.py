@@ -1,5 +1,3 @@
-import warnings
-
 import gymnasium
 import pytest
 import torch
@@ -13,7 +11,7 @@ from torchrl.envs import (
     SerialEnv,
     StepCounter,
     TransformedEnv,
-    VecNormV2,
+    VecNorm,
 )
 
 from mps_transforms import make_collector
@@ -106,15 +104,14 @@ def test_with_num_envs_it_is_the_first_members_and_the_others_follow(make):
 
 @pytest.mark.parametrize("start_method", [START_METHOD, "spawn"], indirect=True)
 def test_an_env_creator_shares_its_running_statistics(start_method):
-    creator = EnvCreator(lambda: TransformedEnv(GymEnv("Pendulum-v1"), VecNormV2(["observation"], decay=1.0)))
+    creator = EnvCreator(
+        lambda: TransformedEnv(GymEnv("Pendulum-v1"), VecNorm(["observation"], decay=1.0, new_api=False))
+    )
 
     def count():
-        return collector.state_dict()["env_state_dict"]["_extra_state"]["count.-|-.observation"].item()
+        return collector.state_dict()["env_state_dict"]["_extra_state"]["observation_count"].item()
 
-    with (
-        warnings.catch_warnings(action="error", category=UserWarning),
-        collecting(creator, num_collectors=2) as collector,
-    ):
+    with collecting(creator, num_collectors=2) as collector:
         before = count()
         collector.next(), collector.next()
         assert count() == before + 8

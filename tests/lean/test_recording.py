@@ -115,7 +115,7 @@ def test_a_batch_runs_torchrls_distribution_and_transforms_once(mode):
 
 def test_a_callback_of_the_garbage_collector_does_not_pass_for_the_recorded_codes():
     env = ready(Drift())
-    collector, profile = make_collector(env, tutorial_actor(env), frames_per_batch=5), cProfile.Profile()
+    collector, profile = make_collector(env, tutorial_actor(env), frames_per_batch=10), cProfile.Profile()
     thresholds = gc.get_threshold()
     gc.callbacks.append(lambda phase, info: None)
     gc.set_threshold(5, 10**6, 10**6)
