@@ -31,12 +31,17 @@ def part_of(frame):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    collect, samples = ours(WORKLOADS["tutorial"], 1000), collections.Counter()
+    collect = ours(WORKLOADS["tutorial"], 1000)
     collect()
-    signal.signal(signal.SIGPROF, lambda number, frame: samples.update([part_of(frame)]))
+    # A function of this script's, called during a recording, would pass for the user's code and end the replays.
+    frames = []
+    signal.signal(
+        signal.SIGPROF, eval("lambda _, frame: frames.append(frame)", {"__name__": "signal", "frames": frames})
+    )
     signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
     for _ in range(15):
         collect()
     signal.setitimer(signal.ITIMER_PROF, 0)
+    samples = collections.Counter(map(part_of, frames))
     for part, count in samples.most_common():
         print(f"| {part} | {count / samples.total():.0%} |")

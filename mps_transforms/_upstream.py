@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import re
 import sys
 import traceback
@@ -92,6 +93,16 @@ def replace_leaf(data: TensorDict, name: str, leaf: torch.Tensor) -> None:
 def version(tensor: torch.Tensor) -> int | None:
     """A count of in-place writes to `tensor`; inference tensors keep none."""
     return None if tensor.is_inference() else tensor._version
+
+
+counted_writes = operator.attrgetter("_version")
+"""The same, more quickly, for a tensor that is known to keep it."""
+
+
+def places_of_limits(spec: Any) -> list[tuple[Any, str]]:
+    """The attributes that change when `spec` gets another mask or other bounds."""
+    bounds = [(spec, "space"), (spec.space, "_low"), (spec.space, "_high")]
+    return bounds if type(spec.space) is ContinuousBox else [(spec, "mask")]
 
 
 def limits_of(spec: Any) -> tuple[tuple[str, torch.Tensor | None], ...]:

@@ -88,7 +88,8 @@ class ActingEnv(ReadyEnv):
 
     def share_policy(self, loan: Loan) -> None:
         """Until `give_back`, the simulator and the transforms may use the lent policy on the device too."""
-        self.__dict__["around_steps"] = loan.shared_with(unwrap(self), self.transform.cast.twins)
+        others = [self.base_env, *(each for each in self.transform if not isinstance(each, DeviceCast))]
+        self.__dict__["around_steps"] = loan.shared_with(others, self.transform.cast.twins)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         with self.around_steps:

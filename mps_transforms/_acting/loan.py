@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchrl.data import TensorSpec
 
 from .. import _upstream
 from .._transfer.devices import CPU, device_of, is_on_device
@@ -63,7 +64,7 @@ class Loan:
     def shared_with(self, others: Any, twins: Twins) -> contextlib.AbstractContextManager[Any]:
         """A block, to be entered any number of times, in which code of `others` can use the policy on the device."""
         lent = self._lent
-        if lent is None or not graph.reaches(others, lambda cls, group: lent.has_any(group), through_code=True):
+        if lent is None or not graph.reaches(others, lent.is_used_by, through_code=True):
             return contextlib.nullcontext()
         return _RecallingMode(self, twins)
 
@@ -121,6 +122,9 @@ class _Lent:
 
     def has_any(self, objects: Iterable[Any]) -> bool:
         return not self._known.keys().isdisjoint(map(id, objects))
+
+    def is_used_by(self, cls: type, group: list[Any]) -> bool:
+        return self.has_any(group) and not issubclass(cls, TensorSpec)  # Those have twins.
 
     def point_at_the_cpu(self) -> None:
         for tensor, data in self._tensors:

@@ -19,7 +19,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.collectors import BaseCollector
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorSpec
 from torchrl.envs import EnvBase
 
 from .. import _upstream
@@ -58,6 +58,12 @@ def base_of(cls: type) -> Any:
 def is_opaque(cls: type) -> bool:
     """Whether instances of `cls` are never looked into: code, and things that a policy may refer to but isn't."""
     return issubclass(cls, _OPAQUE)
+
+
+@_per_type
+def is_a_description(cls: type) -> bool:
+    """Whether `cls` only describes an env, as its specs and its spaces do."""
+    return issubclass(cls, TensorSpec) or cls.__module__.startswith(("gymnasium.spaces", "gymnasium.envs.registration"))
 
 
 def entries(node: Any) -> dict[Any, Any]:
@@ -120,7 +126,7 @@ def reaches(root: Any, wanted: Callable[[type, list[Any]], bool], through_code: 
 def levels(root: Any, through_code: bool = False) -> Iterator[tuple[list[Any], dict[type, list[Any]]]]:
     """What `root` leads to, nearest first: each level in its order, and by type.
 
-    `through_code` goes on to what the user's functions and methods name, and into envs.
+    `through_code` goes on to what the user's functions and methods name, and into envs, but not into descriptions.
     """
     level, seen = [root], set[int]()
     while level:
@@ -130,6 +136,8 @@ def levels(root: Any, through_code: bool = False) -> Iterator[tuple[list[Any], d
         level = []
         for cls, group in groups.items():
             if cls in ATOMS or (is_opaque(cls) and not (through_code and issubclass(cls, _WITH_CODE))):
+                continue
+            if through_code and is_a_description(cls):
                 continue
             fresh = dict(zip(map(id, group), group, strict=True))
             for key in seen.intersection(fresh):

@@ -136,12 +136,12 @@ class LocalCollector(CurrentCollector, Collector):
         if self.reset_at_each_iter:
             _upstream.reset_for_batch(self)
 
-        twins, lock = self.env.transform.cast.twins, self._weight_update_lock
+        follow_specs, lock = self.env.transform.cast.twins.follower(), self._weight_update_lock
 
         def act(now: Values) -> Values:
             if self._should_use_random_frames():
                 return now | to_values(leaves_of(self.env.rand_action()))
-            twins.follow(on_device=False)
+            follow_specs()
             with lock:  # A weight receiver's thread holds it while it writes.
                 return plan.policy(now)
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
-from .._acting import object_graph as graph
 from .._transfer.users_code import is_users, watching_calls
 from .replay import Call, compiled, tensors_in
 from .settings import Settings, while_unchanged
@@ -25,6 +24,7 @@ _LAYOUT = frozenset(
 )
 """What can be asked of a tensor without reading its values."""
 
+_NEVER_RANDOM = frozenset({"add", "sub", "mul", "div", "neg", "linear", "tanh", "expand", "all", "any", "to", "sum"})
 _SHAPED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "repeat_interleave", "bincount"})
 
 
@@ -52,11 +52,10 @@ class Recorded:
             result = self._function(*inputs)
         self._current = stock = on_values(self._function)
         if not any(map(is_users, modules)) and not _decides_by_data(recorder.calls, inputs):
-            held = {id(node) for level, _ in graph.levels(self._owner) for node in level if isinstance(node, Tensor)}
+            held = (settings := Settings(self._owner)).tensors
             decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in held]
             if all(map(fits_numpy, decisive)) and (replay := _replay(recorder.calls, inputs, result, held)):
-                settings = Settings(self._owner, decisive=decisive)
-                self._current = while_unchanged(settings, _holding(self._lock, replay), stock)
+                self._current = while_unchanged(settings.with_values_of(decisive), _holding(self._lock, replay), stock)
         return to_values(result)
 
 
@@ -97,12 +96,15 @@ class _Recorder(TorchFunctionMode):
             targets = [result, args[:1] if name == "__setitem__" or re.search("[a-z]_$", name) else ()]
             written = set(map(id, tensors_in(targets))) if _may_write(name, kwargs) else set()
             writes += [each for each in reads if each.is_inference() and id(each) in written]
-        before, self._random_state = self._random_state, torch.get_rng_state()
-        is_random = not before.equal(self._random_state) or kwargs.get("generator") is not None
+        is_random = name not in _NEVER_RANDOM and (self._has_drawn() or kwargs.get("generator") is not None)
         by_mask = name == "__getitem__" and any(each.dtype == torch.bool for each in reads[1:])
         decides = by_mask or name in _SHAPED_BY_VALUES or not (writes or tensors_in(result))
         self.calls.append(Call(func, args, kwargs, reads, result, writes, is_random, decides))
         return result
+
+    def _has_drawn(self) -> bool:
+        before, self._random_state = self._random_state, torch.get_rng_state()
+        return not before.equal(self._random_state)
 
 
 def _may_write(name: str, kwargs: dict[str, Any]) -> bool:

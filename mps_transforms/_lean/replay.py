@@ -11,7 +11,7 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 
-from .values import NUMPY_DTYPES, Leaves, Values, fits_numpy
+from .values import NUMPY_DTYPES, Leaves, Values, fits_numpy, with_errstate
 
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 _SMALL = 4096
@@ -20,6 +20,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
     **{"__or__": np.bitwise_or, "__and__": np.bitwise_and, "__invert__": np.invert, "clone": np.copy},
     **{"__rsub__": lambda tensor, number: number - tensor, "where": np.where},
+    **{"clamp_min": np.maximum, "clamp_max": np.minimum, "clamp": lambda x, a, b: np.minimum(np.maximum(x, a), b)},
 }
 """Each is exact, or rounded as IEEE 754 prescribes. Sums and transcendental functions differ between the libraries."""
 
@@ -51,14 +52,9 @@ def compiled(
         return None
     last = parameters[-1]
     lines = [*source.lines, f"{last} |= {{{changes}}}", *(f"{last}.pop({source.constant(k)}, None)" for k in removed)]
-    head = f"def replay({', '.join(parameters)}):\n    with errstate(all='ignore'):"  # As quiet as PyTorch.
-    names: dict[str, Any] = source.constants | {
-        "errstate": np.errstate,
-        "asarray": np.asarray,
-        "from_numpy": torch.from_numpy,
-    }
-    exec(_code("\n        ".join([head, *lines, f"return {last}"])), names)
-    return names.pop("replay")
+    names: dict[str, Any] = source.constants | {"asarray": np.asarray, "from_numpy": torch.from_numpy}
+    exec(_code("\n    ".join([f"def replay({', '.join(parameters)}):", *lines, f"return {last}"])), names)
+    return with_errstate(names.pop("replay"), all="ignore")  # As quiet as PyTorch.
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,6 +134,12 @@ def _in_numpy(call: Call) -> tuple[Callable[..., Any], list[Any]] | None:
         return np.zeros, [tuple(result.shape), dtype]
     if name == "pow" and type(args[-1]) is int and args[-1] == 2:
         name, args = "mul", (args[0], args[0])
+    if name == "sum" and result.numel() == args[0].numel() and result.dtype == args[0].dtype and fits_numpy(args[0]):
+        return lambda array, shape: array.reshape(shape).copy(), [args[0], tuple(result.shape)]
+    if name.startswith("clamp") and not (
+        len(args) == (3 if name == "clamp" else 2) and all(map(_is_a_bound, args[1:]))
+    ):
+        return None
     if name not in _IN_NUMPY or call.kwargs or result.numel() > _SMALL or result.ndim > 2:
         return None
     if name == "where" and not (call.function is torch.where and len(args) == 3):  # The method has another order.
@@ -147,6 +149,11 @@ def _in_numpy(call: Call) -> tuple[Callable[..., Any], list[Any]] | None:
         return None
     numbers = [each if isinstance(each, Tensor) else torch.tensor(each, dtype=result.dtype).numpy() for each in args]
     return _IN_NUMPY[name], numbers
+
+
+def _is_a_bound(value: Any) -> bool:
+    """The libraries may differ on which of two zeros is the larger."""
+    return type(value) in (int, float) and value != 0
 
 
 def tensors_in(value: Any) -> list[Tensor]:

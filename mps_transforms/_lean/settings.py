@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -15,21 +16,32 @@ from .values import Values, as_value
 
 
 class Settings:
-    """All that `owner` holds now, less the insides of its `parts`, and the values of the tensors in `decisive`."""
+    """All that `owner` holds now, less the insides of its `parts`. `tensors` lists the ids of those among it."""
 
-    def __init__(self, owner: Any, parts: Iterable[Any] = (), decisive: Iterable[Tensor] = ()) -> None:
+    def __init__(self, owner: Any, parts: Iterable[Any] = ()) -> None:
         tables = _tables_in([owner, *_upstream.GLOBAL_HOOKS], set(map(id, parts)))
         self._empty = [table for table in tables if not table]  # Most are tables of hooks.
         self._tables = [table for table in tables if table]
-        self._copies = list(map(_copy, self._tables))
-        self._arrays = list(map(as_value, decisive))
+        self._copies = [dict(table) if isinstance(table, dict) else list(table) for table in self._tables]
+        # Tensors and arrays compare element by element, so they are first compared by identity.
+        places = [(table, name) for table in self._tables for name in _names_of_arrays(table)]
+        self._holders, self._names = [table for table, _ in places], [name for _, name in places]
+        self._held = [table[name] for table, name in places]
+        self.tensors = set(map(id, self._held))
+        self.with_values_of(())
+
+    def with_values_of(self, tensors: Iterable[Tensor]) -> Self:
+        """Take a write to any of `tensors` for an edit too."""
+        self._arrays = list(map(as_value, tensors))
         self._bytes = list(map(np.ndarray.tobytes, self._arrays))
+        return self
 
     def hold(self) -> bool:
         """Whether all is as it was."""
         try:
-            is_same = self._copies == self._tables and not any(self._empty)
-        except (RuntimeError, ValueError):  # A number has become an array.
+            is_same = all(map(operator.is_, self._held, map(operator.getitem, self._holders, self._names)))
+            is_same = is_same and self._copies == self._tables and not any(self._empty)
+        except (LookupError, RuntimeError, ValueError):  # An array has gone, or a number has become one.
             return False
         return is_same and (not self._arrays or self._bytes == list(map(np.ndarray.tobytes, self._arrays)))
 
@@ -42,23 +54,9 @@ def while_unchanged(
     return lambda *given: quick(*given) if hold() else stock(*given)
 
 
-class _Itself:
-    """Equal only to `value`, which would compare element by element."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return other is self.value
-
-
-def _copy(table: Any) -> Any:
-    def kept(value: Any) -> Any:
-        return _Itself(value) if isinstance(value, Tensor | np.ndarray) else value
-
-    return {name: kept(value) for name, value in table.items()} if isinstance(table, dict) else list(map(kept, table))
+def _names_of_arrays(table: Any) -> list[Any]:
+    entries = table.items() if isinstance(table, dict) else enumerate(table)
+    return [name for name, value in entries if isinstance(value, Tensor | np.ndarray)]
 
 
 def _tables_in(roots: list[Any], seen: set[int]) -> list[Any]:

@@ -19,6 +19,7 @@ from .stack import Source
 from .values import NUMPY_DTYPES, Unsupported, Values, stack
 
 _FLAGS = ("done", "terminated", "truncated")
+_FLAGS_OF = {(a, b): np.array([[a or b], [a], [b]]) for a in (False, True) for b in (False, True)}
 
 
 class Adapter:
@@ -42,10 +43,13 @@ class Adapter:
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
         action, total = int(action) if self._is_number else action, 0
-        for _ in range(repeats := self._env.wrapper_frame_skip):
+        if (repeats := self._env.wrapper_frame_skip) == 1:
+            observation, reward, terminated, truncated, _ = self.gym.step(action)
+            return observation, total if reward is None else reward, terminated, truncated
+        for _ in range(repeats):
             observation, reward, terminated, truncated, _ = self.gym.step(action)
             total = total if reward is None else total + reward
-            if repeats > 1 and np.any(terminated | truncated):
+            if np.any(terminated | truncated):
                 break
         return observation, total, terminated, truncated
 
@@ -75,7 +79,15 @@ class Single:
 
     def step(self, now: Values) -> Values:
         adapter = self._adapter
-        return adapter.outcome([adapter.step(adapter.actions(now["action"]))], ())
+        result = adapter.step(adapter.actions(now["action"]))
+        if self.shape:
+            return adapter.outcome([result], ())
+        observation, reward, terminated, truncated = result
+        values = adapter.read([observation], ())
+        values["reward"] = _array([reward], adapter.reward, ())
+        flags = _FLAGS_OF[bool(terminated), bool(truncated)].copy()
+        values["done"], values["terminated"], values["truncated"] = flags[0], flags[1], flags[2]
+        return values
 
     def reset(self, mask: np.ndarray) -> Values:
         options = {"options": {"reset_mask": mask.reshape(self.shape).copy()}} if self.shape else {}

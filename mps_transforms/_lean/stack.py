@@ -28,6 +28,7 @@ from .values import (
     leaves_of,
     on_values,
     tensordict_of,
+    with_errstate,
 )
 
 Stage = Callable[[Values, Values], Values]
@@ -88,7 +89,7 @@ class Stack:
         if isinstance(transform, DeviceCast):
             return _narrowing(transform)
         if isinstance(transform, ObservationNorm):
-            settings = Settings(transform, decisive=[transform.standard_normal])
+            settings = Settings(transform).with_values_of([transform.standard_normal])
             return while_unchanged(settings, _normalising(transform), on_values(self._method(transform, role)))
         return self._lean(transform, role)
 
@@ -137,6 +138,7 @@ def _is_set_up(transform: Transform) -> bool:
 def _narrowing(cast: DeviceCast) -> Stage:
     side = cast.crossing.simulator
     read_again = set() if side is None else set(side.dtypes)  # All the transforms that are known declare that.
+    convert = with_errstate(np.ndarray.astype, all="ignore", over="raise")
 
     def stage(given: Values, output: Values) -> Values:
         for key, value in output.items():
@@ -145,8 +147,7 @@ def _narrowing(cast: DeviceCast) -> Stage:
                     resets = {"_reset": as_leaf(given["_reset"])} if "_reset" in given else None
                     cast.crossing.exact.keep(path_of(key), as_leaf(value.copy()), resets=resets)
                 try:
-                    with np.errstate(all="ignore", over="raise"):
-                        output[key] = value.astype(_NARROW[value.dtype])
+                    output[key] = convert(value, _NARROW[value.dtype])
                 except FloatingPointError:  # The cast has a warning for that.
                     output[key] = as_value(cast.crossing.narrow(key, as_leaf(value)))
         return output

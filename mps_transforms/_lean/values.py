@@ -6,6 +6,8 @@ several times as long on a tensor.
 
 from __future__ import annotations
 
+import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,11 +87,21 @@ def tensordict_of(leaves: Leaves, shape: torch.Size) -> TensorDict:
 
 def stack(column: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
     """`np.stack`, also for what is no array."""
-    if all(type(each) is np.ndarray for each in (*column, *([] if out is None else [out]))):
-        return np.stack(column, axis, out=out)
+    if set(map(type, column)) == {np.ndarray} and (out is None or type(out) is np.ndarray):
+        stacked = np.moveaxis(np.array(column), 0, axis)  # Several times as fast as np.stack, for many small rows.
+        if out is not None:
+            np.copyto(out, stacked)
+        return np.ascontiguousarray(stacked) if out is None else out
     return as_value(torch.stack(list(map(as_leaf, column)), axis, **{} if out is None else {"out": as_leaf(out)}))
 
 
 def on_values(function: Callable[..., Leaves]) -> Callable[..., Values]:
     """`function`, which takes and returns leaves, as a function of values."""
     return lambda *given: to_values(function(*map(to_leaves, given)))
+
+
+def with_errstate(function: Callable[..., Any], **handling: Any) -> Callable[..., Any]:
+    """`function` under `np.errstate`, which is entered once, in a context of its own. Entering it is slow."""
+    context = contextvars.Context()
+    context.run(np.seterr, **handling)
+    return functools.partial(context.run, function)

@@ -6,8 +6,9 @@ simulator, an `ActionMask` or the user may write to any, and what was written la
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -68,11 +69,13 @@ class Twins:
 
     def __init__(self) -> None:
         self._groups: list[_Group] = []
+        self._joins = 0
 
     def add(self, leaves: Iterable[tuple[Label, TensorSpec]], is_simulators: bool = False) -> None:
         """Take in the leaves of an env's spec. A simulator's may stand in the place of an earlier one."""
         for label, leaf in leaves:
             if not any(group.member(leaf) for group in self._groups):
+                self._joins += 1
                 groups = (each for each in self._groups if each.fits(label, leaf, any_bounds=is_simulators))
                 if (group := next(groups, None)) is None:
                     self._groups.append(_Group(label, leaf))
@@ -83,6 +86,7 @@ class Twins:
         """Take in copies that were made elsewhere, where they fit."""
         for label, leaf in leaves:
             if group := next((each for each in self._groups if each.member(leaf) or each.fits(label, leaf)), None):
+                self._joins += 1
                 group.join(leaf, writes=False)
 
     def add_copies_in(self, policy: Any, env: EnvBase) -> None:
@@ -107,6 +111,30 @@ class Twins:
         """
         for group in self._groups:
             group.follow(on_device, outranked)
+
+    def follower(self) -> Callable[[], None]:
+        """`follow` on the CPU, for each step of one batch. It is quick while nothing is written."""
+        is_unchanged: Callable[[], bool] = bool
+
+        def follow() -> None:
+            nonlocal is_unchanged
+            if not is_unchanged():
+                self.follow(on_device=False)
+                is_unchanged = self._watch()
+
+        return follow
+
+    def _watch(self) -> Callable[[], bool]:
+        places = [place for _, leaf in self.leaves() for place in _upstream.places_of_limits(leaf)]
+        owners, names, joins = [owner for owner, _ in places], [name for _, name in places], self._joins
+        held = list(map(getattr, owners, names))
+        counted = [each for each in held if isinstance(each, Tensor) and _version(each) is not None]
+        versions = list(map(_upstream.counted_writes, counted))
+        return lambda: (
+            joins == self._joins
+            and all(map(operator.is_, held, map(getattr, owners, names)))
+            and versions == list(map(_upstream.counted_writes, counted))
+        )
 
     def forget_writes(self) -> None:
         """Take all as it is for unchanged, because it has only moved to another device."""

@@ -60,9 +60,10 @@ def watching_calls(note: Callable[[FrameType], None]) -> Iterator[None]:
         if event == "call":
             note(frame)
 
-    # A profiler can't be put back once it has been replaced, and a debugger warns. It is rare to have both.
-    earlier: Any
-    earlier, install = (None, sys.setprofile) if sys.getprofile() is None else (sys.gettrace(), sys.settrace)
+    # A tracer hears of calls alone, so it is quicker. One that is there already, such as a debugger's, would warn
+    # if it were replaced, and a profiler can't be put back. It is rare to have both.
+    earlier: Any = sys.gettrace()
+    earlier, install = (None, sys.setprofile) if earlier and sys.getprofile() is None else (earlier, sys.settrace)
     try:
         install(observe)
         yield
