@@ -341,6 +341,12 @@ GLOBAL_HOOKS = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.m
 """The tables of what runs around the `forward` of every module."""
 
 
+def tables_beside_forward(module: Any) -> list[Any]:
+    """The tables of a module's hooks that have no bearing on its `forward`, or that change only along with another."""
+    tables = vars(module).items() if isinstance(module, torch.nn.Module) else ()
+    return [table for name, table in tables if re.match("_.*(backward|state_dict|with_kwargs|always_called)", name)]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether anything runs before or after the `forward` of `module`."""
     return any((module._forward_hooks, module._forward_pre_hooks, *GLOBAL_HOOKS, module._compiled_call_impl))

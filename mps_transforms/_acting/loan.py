@@ -165,7 +165,8 @@ class _Lent:
             held = [vars(node)] if isinstance(node, Tensor) and vars(node) else graph.referents(type(node), [node])
             return self._visit_all(held)
         entries = graph.entries(node)
-        renamed = {name: self._renamed(value, name) for name, value in entries.items() if _may_be_a_place(value, name)}
+        named = {name: value for name, value in entries.items() if isinstance(value, str | torch.device | tuple)}
+        renamed = {name: self._renamed(value, name) for name, value in named.items() if _may_be_a_place(value, name)}
         self._holders.append((node, entries | renamed))
         if any(value is not entries[name] for name, value in renamed.items()) or isinstance(node, TensorDictBase):
             self._to_rename.append(self._holders[-1])
@@ -177,7 +178,8 @@ class _Lent:
         for value in values:
             if type(value) in graph.ATOMS or type(value) is torch.device or id(value) in self._known:
                 continue
-            if graph.reaches(value, may_be_of_the_device):
+            is_empty = type(value) in graph.COLLECTIONS and not value  # As most of a module's tables of hooks are.
+            if not is_empty and graph.reaches(value, may_be_of_the_device):
                 self._visit(value)
             else:
                 self._apart.append(value)

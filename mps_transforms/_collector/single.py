@@ -20,6 +20,7 @@ from .._acting.thread_copy import ThreadCopy, needs_a_copy
 from .._lean import loop
 from .._lean.columns import Columns
 from .._lean.plan import Plan, describe, plan
+from .._lean.recording import Recordings
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .._transfer.devices import CPU
 from .._transfer.simulator_side import home_of
@@ -43,7 +44,7 @@ class LocalCollector(CurrentCollector, Collector):
         self._acting_env, self._loan, self._lean = env, loan, lean
         self._obstacle = obstacle(kwargs, lean, env.transform.cast.device)
         self._undo: list[Callable[[], Any]] = []
-        self._cut_short = False
+        self._cut_short, self._recordings = False, Recordings()
         self._copy: ThreadCopy | None = None  # Once it collects in the background.
         self._updated_copy: Callable[[], Any] | None = None
         _limit_episodes(env, kwargs.pop("max_frames_per_traj", None))
@@ -116,19 +117,21 @@ class LocalCollector(CurrentCollector, Collector):
 
     def _collect(self) -> TensorDictBase:
         self._take_policy()
-        if isinstance(found := self._plan(), Plan):
+        with set_exploration_type(self.exploration_type):
+            found = self._plan()
+        if isinstance(found, Plan):
             return self._lean_rollout(found)
         self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
         self.pre_collect_hook = None
         return super().rollout()
 
     def _plan(self) -> Plan | Unsupported:
-        return insisting(self._plan_for(self._wrapped_policy, self.frames_per_batch), self._lean)
+        return insisting(self._plan_for(self._wrapped_policy, self._recordings), self._lean)
 
-    def _plan_for(self, policy: Any, steps: int) -> Plan | Unsupported:
+    def _plan_for(self, policy: Any, recordings: Recordings | None) -> Plan | Unsupported:
         if not is_stock(self):
             return Unsupported("a method of the collector has been replaced")
-        return self._obstacle or plan(self.env, policy, self._policy_output_keys, steps)
+        return self._obstacle or plan(self.env, policy, self._policy_output_keys, recordings)
 
     @torch.no_grad()
     def _lean_rollout(self, plan: Plan) -> TensorDictBase:
@@ -146,8 +149,8 @@ class LocalCollector(CurrentCollector, Collector):
                 return plan.policy(now)
 
         columns = Columns(plan.env.shape, self._final_rollout if self._use_buffers else None)
+        start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
         with set_exploration_type(self.exploration_type):
-            start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
             following = loop.run(self.env, plan.env, start, self.frames_per_batch, act, new_ids, columns)
         self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
         batch = columns.write()
@@ -155,7 +158,7 @@ class LocalCollector(CurrentCollector, Collector):
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 
     def path(self) -> str:
-        return describe(self._plan_for(None, 1))
+        return describe(self._plan_for(None, None))
 
     def _take_policy(self) -> None:
         policy, outputs = self.policy, output_keys(self.policy)

@@ -73,7 +73,7 @@ class WorkersCollector(CurrentCollector):
         """What the first worker finds for itself."""
         first = self._seats[0]
         return obstacle(self._options, self._lean, first.env.transform.cast.device) or plan(
-            first.env, None, output_keys(first.policy), 1
+            first.env, None, output_keys(first.policy)
         )
 
     def path(self) -> str:

@@ -68,7 +68,7 @@ def diagnose(
             with preserved(policy):
                 findings += check_policy(policy, built, data, learner if device else None, name == "mps")
         if built is not None and data is not None:
-            path = f"make_collector takes {describe(plan(built, None, getattr(policy, 'out_keys', ()), 1))}."
+            path = f"make_collector takes {describe(plan(built, None, getattr(policy, 'out_keys', ())))}."
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, data, name)
     return Report(findings, path, [] if name == "cpu" else list(advise(policy)))

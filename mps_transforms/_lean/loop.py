@@ -92,11 +92,11 @@ def _merged(now: Values, fresh: Values, mask: np.ndarray) -> Values:
     for key, value in now.items():
         if key == TRAJECTORY or type(value) is torch.Size:
             continue
-        rows = mask.reshape(-1, *[1] * (value.ndim - 1))
         if type(value) is np.ndarray:
-            merged[key] = np.where(rows, fresh[key] if key in fresh else value.dtype.type(), value)
+            merged[key] = copy = value.copy()
+            copy[mask] = fresh[key][mask] if key in fresh else 0
         elif isinstance(value, Tensor):
-            merged[key] = torch.where(as_leaf(rows), fresh.get(key, 0), value)
+            merged[key] = torch.where(as_leaf(mask.reshape(-1, *[1] * (value.ndim - 1))), fresh.get(key, 0), value)
         elif isinstance(value, TensorDictBase) or not is_non_tensor(value):
             merged[key] = value.masked_fill(as_leaf(mask), 0)
     return merged

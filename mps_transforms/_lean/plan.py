@@ -11,13 +11,11 @@ from torchrl.envs import EnvBase, SerialEnv
 from .._builder.simulator import unwrap
 from .._transfer.users_code import is_stock, is_stock_pytorch
 from .loop import steers_the_env
+from .recording import Recordings
 from .sources import Serial, Single
 from .stack import Source, Stack
 from .steps import Step, step_of
 from .values import Unsupported
-
-_WORTH_RECORDING = 6
-"""A recording costs about as much as this many calls, and serves for one batch."""
 
 
 class Plan(NamedTuple):
@@ -27,9 +25,13 @@ class Plan(NamedTuple):
     policy: Step
 
 
-def plan(env: EnvBase, policy: Any, outputs: Iterable[NestedKey], steps: int) -> Plan | Unsupported:
-    """How to take `steps` steps with `policy`, which writes `outputs`. It steps and changes nothing."""
-    records = steps >= _WORTH_RECORDING and is_stock_pytorch()
+def plan(
+    env: EnvBase, policy: Any, outputs: Iterable[NestedKey], recordings: Recordings | None = None
+) -> Plan | Unsupported:
+    """How to take a batch with `policy`, which writes `outputs`. It steps and changes nothing."""
+    records = recordings if is_stock_pytorch() else None
+    if records is not None:
+        records.start_batch()
 
     def source_of(env: EnvBase) -> Source:
         simulator, transforms = unwrap(env)

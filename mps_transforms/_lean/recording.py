@@ -6,7 +6,7 @@ import contextlib
 import gc
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
 from .._transfer.users_code import is_users, watching_calls
+from .libraries import Libraries
 from .replay import Call, compiled, tensors_in
 from .settings import Settings, while_unchanged
 from .values import Leaves, Values, fits_numpy, on_values, to_leaves, to_values
@@ -28,35 +29,83 @@ _NEVER_RANDOM = frozenset({"add", "sub", "mul", "div", "neg", "linear", "tanh", 
 _SHAPED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "repeat_interleave", "bincount"})
 
 
+class Recordings:
+    """Those of one collector. A batch takes over what the last one recorded, if nothing has changed meanwhile."""
+
+    def __init__(self) -> None:
+        self.libraries = Libraries()
+        self._earlier: list[tuple[Any, str, Recorded]] = []
+        self._current: list[tuple[Any, str, Recorded]] = []
+
+    def start_batch(self) -> None:
+        self._earlier, self._current = self._current, []
+        if not self.libraries.hold():
+            self.libraries, self._earlier = Libraries(), []
+
+    def of(self, function: Callable[..., Leaves], owner: Any, role: str, lock: Any = None) -> Recorded:
+        """`function`, which is what `owner` does in `role`."""
+        earlier = self._earlier.pop(0) if self._earlier else None
+        is_same = earlier is not None and earlier[0] is owner and earlier[1] == role
+        recorded = earlier[2].doubted() if earlier and is_same else Recorded(function, owner, lock, self.libraries)
+        self._current.append((owner, role, recorded))
+        return recorded
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
 class Recorded:
     """`function` as one of values, whose first call is recorded. It updates its last argument, and else only tensors.
 
     The recording is used only if the call ran none of the user's code and never looked at a value that can differ at
     the next, and only while the settings of `owner` hold. It reads the tensors of `owner` where they lie. A `lock` that
-    the function takes is held for each replay too.
+    the function takes is held for each replay too. `libraries` is told which modules have run.
     """
 
-    def __init__(self, function: Callable[..., Leaves], owner: Any, lock: Any = None) -> None:
-        self._function, self._owner, self._lock = function, owner, lock
+    def __init__(
+        self, function: Callable[..., Leaves], owner: Any, lock: Any = None, libraries: Libraries | None = None
+    ) -> None:
+        self._function, self._owner, self._lock, self._libraries = function, owner, lock, libraries
         self._current: Callable[..., Values] = self._record
+        self._made: tuple[Settings, list[dict[Any, Any]], Callable[..., Values]] | None = None
 
     def __call__(self, *given: Values) -> Values:
         return self._current(*given)
 
+    def doubted(self) -> Self:
+        """Have the next call record again, unless the owner and the layout of the data are as they were."""
+        self._current = self._resume
+        return self
+
+    def _resume(self, *given: Values) -> Values:
+        if self._made is None or not self._made[0].hold_again() or self._made[1] != list(map(_layout, given)):
+            return self._record(*given)
+        self._current = self._made[2]
+        return self._current(*given)
+
     def _record(self, *given: Values) -> Values:
+        self._made, layouts = None, list(map(_layout, given))
         # A tensor under two keys would leave it open which of them is read.
         inputs = [{key: v.detach() if type(v) is Tensor else v for key, v in to_leaves(each).items()} for each in given]
-        modules: set[str] = set()
-        watch = watching_calls(lambda frame: modules.add(frame.f_globals.get("__name__", "")))
+        modules: dict[int, dict[str, Any]] = {}
+        watch = watching_calls(lambda frame: modules.__setitem__(id(frame.f_globals), frame.f_globals))
         with _no_collection(), _Recorder() as recorder, watch:
             result = self._function(*inputs)
         self._current = stock = on_values(self._function)
-        if not any(map(is_users, modules)) and not _decides_by_data(recorder.calls, inputs):
-            held = (settings := Settings(self._owner)).tensors
-            decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in held]
-            if all(map(fits_numpy, decisive)) and (replay := _replay(recorder.calls, inputs, result, held)):
+        settings, is_stock = Settings(self._owner), not any(is_users(m.get("__name__", "")) for m in modules.values())
+        if is_stock and not _decides_by_data(recorder.calls, inputs):
+            decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in settings.tensors]
+            replay = all(map(fits_numpy, decisive)) and _replay(recorder.calls, inputs, result, settings.tensors)
+            if replay:
                 self._current = while_unchanged(settings.with_values_of(decisive), _holding(self._lock, replay), stock)
+                if self._libraries is not None:
+                    self._libraries.add(modules.values())
+        self._made = settings, layouts, self._current
         return to_values(result)
+
+
+def _layout(values: Values) -> dict[Any, Any]:
+    return {key: (getattr(each, "dtype", type(each)), getattr(each, "shape", None)) for key, each in values.items()}
 
 
 @contextlib.contextmanager
@@ -88,7 +137,7 @@ class _Recorder(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _LAYOUT and not isinstance(result := func(*args, **kwargs), Tensor):
             return result
-        reads = tensors_in([args, list(kwargs.values())])
+        reads = tensors_in([*args, *kwargs.values()])
         versions = list(map(_upstream.version, reads))
         result = func(*args, **kwargs)
         writes = [each for each, version in zip(reads, versions, strict=True) if _upstream.version(each) != version]

@@ -78,6 +78,10 @@ class _Source:
         same = [next((read for read in call.reads if _is_alias(each, read)), None) for each in results]
         if not (call.writes or call.is_random) and all(each is not None for each in same):
             self._same |= {id(each): self._first(read) for each, read in zip(results, same, strict=True)}
+        elif _is_a_last_chunk(call) and id(self._first(call.reads[0])) not in self._held:
+            whole, size = self.value(call.reads[0]), results[0].shape[-1]
+            for index, each in enumerate(results):
+                self.arrays[id(each)] = self._assign(f"{whole}[..., {index * size}:{(index + 1) * size}]")
         elif (twin := _in_numpy(call)) and self._held.isdisjoint(id(self._first(each)) for each in call.reads):
             function, operands = twin
             names = [self.value(each) if isinstance(each, Tensor) else self.constant(each) for each in operands]
@@ -151,6 +155,11 @@ def _in_numpy(call: Call) -> tuple[Callable[..., Any], list[Any]] | None:
     return _IN_NUMPY[name], numbers
 
 
+def _is_a_last_chunk(call: Call) -> bool:
+    """Whether `call` cuts the last dimension into views."""
+    return call.function is Tensor.chunk and call.args[2:] == (-1,) and fits_numpy(call.args[0])
+
+
 def _is_a_bound(value: Any) -> bool:
     """The libraries may differ on which of two zeros is the larger."""
     return type(value) in (int, float) and value != 0
@@ -159,9 +168,10 @@ def _is_a_bound(value: Any) -> bool:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [tensor for each in value for tensor in tensors_in(each)] if isinstance(value, list | tuple) else []
+    members = value if isinstance(value, (list, tuple)) else ()
+    return [tensor for each in members if isinstance(each, (Tensor, list, tuple)) for tensor in tensors_in(each)]
 
 
 def _is_alias(new: Tensor, old: Tensor) -> bool:
-    layouts = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in (new, old)]
-    return layouts[0] == layouts[1]
+    is_at = new.data_ptr() == old.data_ptr()
+    return is_at and (new.shape, new.stride(), new.dtype) == (old.shape, old.stride(), old.dtype)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .. import _upstream
 from .._acting import object_graph as graph
@@ -28,13 +29,25 @@ class Settings:
         self._holders, self._names = [table for table, _ in places], [name for _, name in places]
         self._held = [table[name] for table, name in places]
         self.tensors = set(map(id, self._held))
+        self._layouts = self._current_layouts()
         self.with_values_of(())
 
     def with_values_of(self, tensors: Iterable[Tensor]) -> Self:
         """Take a write to any of `tensors` for an edit too."""
-        self._arrays = list(map(as_value, tensors))
+        self._decisive = list(tensors)
+        self._arrays = list(map(as_value, self._decisive))
         self._bytes = list(map(np.ndarray.tobytes, self._arrays))
         return self
+
+    def hold_again(self) -> bool:
+        """`hold`, in a later batch, when the tensors may have other memory."""
+        if self._layouts != self._current_layouts():
+            return False
+        self._arrays = list(map(as_value, self._decisive))
+        return self.hold()
+
+    def _current_layouts(self) -> list[Any]:
+        return [None if is_lazy(each) else (each.dtype, each.shape, each.device) for each in self._held]
 
     def hold(self) -> bool:
         """Whether all is as it was."""
@@ -72,4 +85,5 @@ def _tables_in(roots: list[Any], seen: set[int]) -> list[Any]:
             pending += node
         elif graph.base_of(type(node)) is object and hasattr(node, "__dict__"):
             pending.append(vars(node))
+            seen.update(map(id, _upstream.tables_beside_forward(node)))
     return tables

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ class Adapter:
     """What TorchRL's adapter of one Gymnasium env does, less its checks and its tensordicts."""
 
     def __init__(self, env: Any) -> None:
-        _check(env)
+        _check_code(env)
+        _check_specs(env)
         self.gym, self.shape, self._env = _upstream.wrapped(env), env.batch_size, env
         spec, leaves = env.full_action_spec["action"], env.observation_spec.items(True, True)
         self.is_one_hot = type(spec) is OneHot
@@ -34,6 +36,12 @@ class Adapter:
         self._is_number = not self.shape and choices is not None and choices.numel() == 1
         self.observations = {key: (NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape)) for key, leaf in leaves}
         self.reward = NUMPY_DTYPES[env.reward_spec.dtype], tuple(env.reward_spec.shape)
+
+    def for_another(self, env: Any) -> Adapter:
+        """The adapter of `env`, whose specs are the same."""
+        _check_code(env)
+        (other := copy.copy(self)).gym, other._env = _upstream.wrapped(env), env
+        return other
 
     def actions(self, action: Any) -> np.ndarray:
         """An array of its own, which the simulator may edit."""
@@ -103,13 +111,13 @@ class Serial:
             raise Unsupported("the SerialEnv has batched or unlike members, or no buffers, or a replaced method")
         self._kept = {key: kept[key].numpy() for key in (*env.observation_spec.keys(True, True), *env.done_keys)}
         is_bare = all(type(member) in (GymEnv, GymWrapper) for member in members)
-        self._adapters = [Adapter(member) for member in members] if is_bare else []
+        self._adapters = list(map(Adapter(members[0]).for_another, members)) if is_bare else []
         self._members = [] if is_bare else [make(member) for member in members]
 
     def step(self, now: Values) -> Values:
         if adapters := self._adapters:
             actions = adapters[0].actions(now["action"])
-            return adapters[0].outcome(list(map(Adapter.step, adapters, actions)), tuple(self.shape))
+            return adapters[0].outcome(list(map(Adapter.step, adapters, actions)), (len(adapters),))
         given = {key: now[key] for key in ("action", *self._kept) if key in now}
         outcomes = [
             member.step({key: it[i, ...] for key, it in given.items()}) for i, member in enumerate(self._members)
@@ -118,9 +126,9 @@ class Serial:
 
     def reset(self, mask: np.ndarray) -> Values:
         """A member that goes on shows its last reset again, which running statistics count as TorchRL's do."""
-        indices = np.flatnonzero(mask)
+        indices = mask.nonzero()[0]
         if adapters := self._adapters:
-            fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices], (len(indices),))
+            fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices.tolist()], (len(indices),))
         else:
             each = [self._members[i].reset(mask[i]) for i in indices]
             fresh = {key: stack([values[key] for values in each]) for key in self._kept}
@@ -129,7 +137,7 @@ class Serial:
         return {key: value.copy() for key, value in self._kept.items()}
 
 
-def _check(env: Any) -> None:
+def _check_code(env: Any) -> None:
     if type(env) not in (GymEnv, GymWrapper):
         raise Unsupported(f"the simulator is a {type(env).__name__}, and no Gymnasium env or SerialEnv of those")
     gym = _upstream.wrapped(env)
@@ -139,6 +147,9 @@ def _check(env: Any) -> None:
         raise Unsupported("the env reads its info")
     if env.batch_size and getattr(getattr(gym, "autoreset_mode", None), "name", None) != "DISABLED":
         raise Unsupported("the vector env resets its members itself")
+
+
+def _check_specs(env: Any) -> None:
     if env.action_keys != ["action"] or env.reward_keys != ["reward"] or set(env.done_keys) != set(_FLAGS):
         raise Unsupported(f"the env has the keys {env.action_keys + env.reward_keys + env.done_keys}")
     action = env.full_action_spec["action"]

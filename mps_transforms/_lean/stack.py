@@ -16,7 +16,7 @@ from .._transfer.trees import path_of
 from .._transfer.users_code import is_stock
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.norm import OUTLIER, ObservationNorm
-from .recording import Recorded
+from .recording import Recordings
 from .settings import Settings, while_unchanged
 from .values import (
     NUMPY_DTYPES,
@@ -62,7 +62,7 @@ class Source(Protocol):
 class Stack:
     """`source` under `transforms`."""
 
-    def __init__(self, source: Source, transforms: Sequence[Transform], records: bool) -> None:
+    def __init__(self, source: Source, transforms: Sequence[Transform], records: Recordings | None) -> None:
         for transform in transforms:
             _check(transform)
         self.shape, self._source, self._records = source.shape, source, records
@@ -115,9 +115,9 @@ class Stack:
         return function
 
     def _lean(self, transform: Transform, role: str) -> Callable[..., Values]:
-        if not (self._records and _is_set_up(transform)):
+        if self._records is None or not _is_set_up(transform):
             return on_values(self._method(transform, role))
-        return Recorded(self._method(transform, role), transform, getattr(transform, "lock", None))
+        return self._records.of(self._method(transform, role), transform, role, getattr(transform, "lock", None))
 
 
 def _check(transform: Transform) -> None:
@@ -178,6 +178,7 @@ def _in_numpy(norm: ObservationNorm) -> Callable[[Any], np.ndarray | None]:
         if type(value) is not np.ndarray or value.dtype != loc.dtype or not value.ndim:
             return None
         result = (value - loc) / scale if is_standard else value * scale + loc
-        return result if np.maximum.reduce(abs(result), None, initial=0) <= OUTLIER else None
+        is_small = np.vdot(result, result) <= OUTLIER**2  # Quicker than the peak, and nearly always enough.
+        return result if is_small or np.maximum.reduce(abs(result), None, initial=0) <= OUTLIER else None
 
     return normalise

@@ -24,7 +24,7 @@ from torchrl.modules import MLP, EGreedyModule, QValueModule, SafeProbabilisticM
 
 from .. import _upstream
 from .._transfer.users_code import is_stock
-from .recording import Recorded
+from .recording import Recordings
 from .settings import Settings, while_unchanged
 from .values import Leaves, Values, as_leaf, as_value, leaves_of, on_values, tensordict_of
 
@@ -38,7 +38,7 @@ _LAYERS = (
 )
 
 
-def step_of(policy: Any, shape: torch.Size, records: bool) -> Step:
+def step_of(policy: Any, shape: torch.Size, records: Recordings | None) -> Step:
     """What to call for one action."""
     whole = _as_it_is(policy, shape)
     if not _is_stock(policy):
@@ -49,10 +49,10 @@ def step_of(policy: Any, shape: torch.Size, records: bool) -> Step:
         return while_unchanged(Settings(policy, parts), in_turn, on_values(whole))
     if type(policy).forward is TensorDictModule.forward and _upstream.calls_by_position(policy):
         if records and _is_pure_network(policy.module):
-            return Recorded(whole, policy)
+            return records.of(whole, policy, "policy")
         direct = _Wrapper(policy, on_values(whole), shape)
         return while_unchanged(Settings(policy, [policy.module]), direct, on_values(whole))
-    return Recorded(whole, policy) if records and _is_pure(policy) else on_values(whole)
+    return records.of(whole, policy, "policy") if records and _is_pure(policy) else on_values(whole)
 
 
 def _in_turn(steps: list[Step], values: Values) -> Values:

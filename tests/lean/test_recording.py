@@ -5,8 +5,9 @@ import gc
 import numpy as np
 import pytest
 import torch
-from kit import ready, tutorial_actor
+from kit import assert_same, ready, tutorial_actor
 from lean_kit import Drift
+from tensordict.nn import InteractionType
 from torchrl import envs
 from torchrl.modules import TanhNormal
 
@@ -126,3 +127,35 @@ def test_a_callback_of_the_garbage_collector_does_not_pass_for_the_recorded_code
         gc.callbacks.pop()
     assert gc.isenabled()
     assert {entry.code: entry.callcount for entry in profile.getstats()}[TanhNormal.update.__code__] == 1
+
+
+def double_the_samples(collector, patch):
+    stock = TanhNormal.rsample_and_log_prob
+    patch.setattr(TanhNormal, "rsample_and_log_prob", lambda *a, **k: (2 * (both := stock(*a, **k))[0], both[1]))
+
+
+BETWEEN_BATCHES = {
+    "a patched distribution": double_the_samples,
+    "a patched function": lambda collector, patch: patch.setattr(torch, "tanh", torch.sin),
+    "another exploration": lambda collector, patch: setattr(
+        collector, "exploration_type", InteractionType.DETERMINISTIC
+    ),
+    "other bounds": lambda collector, patch: collector.policy[1].distribution_kwargs["high"].mul_(0.5),
+    "another layer": lambda collector, patch: collector.policy[0].module.__setitem__(1, torch.nn.ReLU()),
+    "another limit": lambda collector, patch: setattr(collector.env.transform[0], "max_steps", 2),
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_BATCHES)
+def test_a_recording_serves_later_batches_until_something_changes(change):
+    batches = []
+    for lean in (True, False):
+        torch.manual_seed(0)
+        (env := ready(Drift(), envs.StepCounter(9))).set_seed(0)
+        collector, profile = make_collector(env, tutorial_actor(env), frames_per_batch=5, lean=lean), cProfile.Profile()
+        collector.next(), collector.next(), profile.runcall(collector.next)
+        assert any(entry.code is TanhNormal.update.__code__ for entry in profile.getstats()) is not lean
+        with pytest.MonkeyPatch.context() as patch:
+            BETWEEN_BATCHES[change](collector, patch)
+            batches.append(collector.next())
+    assert_same(*batches)
