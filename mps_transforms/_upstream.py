@@ -1,7 +1,7 @@
 """The private names of TorchRL, tensordict, PyTorch and Ray that the library reads or writes, each with its reason.
 
 What our subclasses inherit or override is not here, nor what `watch_transfers` patches, which is in
-`_diagnosis/hooks.py`. `tests/test_upstream.py` pins these and the inherited ones, and fails on any other.
+`_diagnosis/observer.py`. `tests/test_upstream.py` pins these and the inherited ones, and fails on any other.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ from torchrl.envs.common import _EnvWrapper
 from torchrl.envs.utils import _make_compatible_policy
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 
+from ._hook import Hook
+
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in a module's `__dict__` whose entries users write as attributes."""
 
@@ -59,10 +61,8 @@ def mend_downloads() -> None:
     For a source with gaps, `Copy.mm` downloads into a temporary and reads that before it has arrived. `_to` is where
     every tensordict's move has its arguments parsed.
     """
-    stock = TensorDictBase._to
 
-    @functools.wraps(stock)
-    def to(data: Any, device: Any, dtype: Any, non_blocking: bool | None, *rest: Any) -> Any:
+    def to(stock: Any, data: Any, device: Any, dtype: Any, non_blocking: bool | None, *rest: Any) -> Any:
         may_spoil = device is not None and device.type == "cpu" and non_blocking is not False
         if may_spoil and any(map(_has_gaps_on_mps, data._values_list(True, True))):
             if rest[4]:  # In place, so there is no copy to gather into.
@@ -71,7 +71,7 @@ def mend_downloads() -> None:
                 data = data.apply(lambda x: x.contiguous() if _has_gaps_on_mps(x) else x, propagate_lock=True)
         return stock(data, device, dtype, non_blocking, *rest)
 
-    TensorDictBase._to = to
+    Hook(TensorDictBase, "_to", to).apply()
 
 
 def _has_gaps_on_mps(leaf: Any) -> bool:
@@ -134,9 +134,14 @@ def has_input_spec(env: EnvBase) -> bool:
     return vars(env).get("_input_spec") is not None
 
 
-def wraps_a_library(env: EnvBase) -> bool:
-    """Whether `env` adapts another library's simulator. Those adapters share no public base class."""
-    return isinstance(env, _EnvWrapper)
+def wraps_a_library(cls: type) -> bool:
+    """Whether envs of `cls` adapt another library's simulator. Those adapters share no public base class."""
+    return issubclass(cls, _EnvWrapper)
+
+
+def step_and_maybe_reset(env: EnvBase, data: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+    """The public method of that name, past a subclass's own and past a compiled one."""
+    return EnvBase._step_and_maybe_reset(env, data)
 
 
 def wrapped(env: EnvBase) -> Any:
@@ -169,6 +174,11 @@ def members_of(env: BatchedEnvBase) -> list[EnvBase]:
 def last_resets(env: BatchedEnvBase) -> TensorDictBase | None:
     """The buffer in which a batched env of like members keeps what each gave at its last reset."""
     return env.shared_tensordict_parent if env._use_buffers and env._single_task else None
+
+
+def change_creators_state(creator: Any, change: Callable[[Any], Any]) -> None:
+    """Apply `change` to the state dict that an `EnvCreator` loads into each env."""
+    creator._transform_state_dict = change(creator._transform_state_dict)
 
 
 TRANSFORM_METHODS = {"step": "_step", "reset": "_reset", "inverse": "_inv_call"}
@@ -291,11 +301,29 @@ def set_contents(storage: Any, frames: Any) -> None:
     storage._storage = frames
 
 
-def sample_on_host(buffer: ReplayBuffer) -> None:
-    """Have `buffer` draw its indices with a CPU generator, and pin no memory, which fails on a Mac."""
+def pins_memory(buffer: ReplayBuffer) -> bool:
+    """Whether `buffer` was made with `pin_memory=True`, which fails on a Mac."""
+    return buffer._pin_memory
+
+
+def pin_no_memory(buffer: ReplayBuffer) -> None:
     buffer._pin_memory = False
-    if buffer._rng is not None and buffer._rng.device.type != "cpu":
-        buffer.set_rng(torch.Generator().manual_seed(buffer._rng.initial_seed()))
+
+
+def is_being_built(buffer: ReplayBuffer) -> bool:
+    """Whether TorchRL is still making the parts of `buffer`. It calls public methods meanwhile."""
+    return any(frame.f_code.co_name == "_init" and frame.f_locals.get("self") is buffer for frame in _frames())
+
+
+def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:
+    """The generator that `buffer` was given, and that its state dict holds."""
+    return vars(buffer).get("_rng")
+
+
+def draw_with(buffer: ReplayBuffer, generator: torch.Generator) -> None:
+    """Unlike `set_rng`, give `generator` only to the parts that draw."""
+    for part in (buffer.storage, buffer.sampler, buffer.writer):
+        part._rng = generator
 
 
 def transform_sample(transforms: Sequence[Transform], data: Any) -> Any:

@@ -107,7 +107,7 @@ def tutorial_actor(env, device=DEVICE, width=16):
     )
 
 
-def on_host(data):
+def on_cpu(data):
     return SafeDeviceCast("cpu")(data)
 
 
@@ -123,7 +123,7 @@ def assert_on(data, device=DEVICE):
 
 def assert_same(ours, theirs, tolerance=0.0):
     """The same keys, dtypes and values: bit for bit unless a tolerance is given."""
-    ours, theirs = tensor_leaves(on_host(ours)), tensor_leaves(on_host(theirs))
+    ours, theirs = tensor_leaves(on_cpu(ours)), tensor_leaves(on_cpu(theirs))
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

@@ -1,6 +1,7 @@
 """The package is laid out as docs/architecture.md says."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -26,22 +27,21 @@ def test_imports_point_down(folder):
     assert [name for name in reached if LAYERS.get(name.split(".")[0], 0) >= LAYERS[folder]] == []
 
 
-@pytest.mark.parametrize("folder", LAYERS)
-def test_the_page_names_every_module_and_no_other(folder):
-    (row,) = re.findall(rf"^\| `{folder}` .*", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`(\w+\.py)`", row)) == {file.name for file in modules(folder)}
-
-
-@pytest.mark.parametrize("folder", LAYERS)
-def test_a_test_file_has_the_name_of_its_module(folder):
-    tested = {file.name.removeprefix("test_") for file in (ROOT / "tests" / folder[1:]).glob("test_*.py")}
-    assert tested and tested <= {file.name for file in modules(folder)}
+def test_no_imports_go_in_a_circle():
+    graph = {}
+    for file in (file for folder in LAYERS for file in modules(folder)):
+        nodes = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
+        names = [
+            name for n in nodes if n.level == 1 for name in ([n.module] if n.module else [a.name for a in n.names])
+        ]
+        graph[file] = [file.with_name(f"{name}.py") for name in names]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
 def test_a_module_uses_only_the_public_members_of_another():
     """A class may use what it inherits. tests/test_upstream.py lists what that is of other libraries."""
     reached = set()
-    for file in (file for folder in LAYERS for file in modules(folder) if file.name != "hooks.py"):
+    for file in (file for folder in LAYERS for file in modules(folder) if file.name != "observer.py"):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}

@@ -76,7 +76,7 @@ def test_every_inherited_name_exists_upstream(ours):
 def test_no_other_private_name_of_theirs_is_used_or_shadowed():
     used, defined, inherited = set(), set(), set()
     for file in PACKAGE.rglob("*.py"):
-        if file.name in ("_upstream.py", "hooks.py", "__main__.py"):
+        if file.name in ("_upstream.py", "observer.py", "__main__.py"):
             continue
         tree = ast.parse(file.read_text())
         module = importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
@@ -93,7 +93,7 @@ def test_no_other_private_name_of_theirs_is_used_or_shadowed():
     assert (used - defined | inherited) - set(" ".join(INHERITED.values()).split()) == set()
 
 
-def test_a_module_reads_its_device_through_the_function_that_onhost_watches():
+def test_a_module_reads_its_device_through_the_function_that_oncpu_watches():
     assert "_parse_to(" in inspect.getsource(torch.nn.Module.to)
 
 
@@ -161,7 +161,7 @@ def test_a_transform_finds_its_env_through_its_holder():
 
 
 def test_adapters_of_other_libraries_are_told_apart():
-    assert _upstream.wraps_a_library(envs.GymEnv("CartPole-v1")) and not _upstream.wraps_a_library(envs.PendulumEnv())
+    assert _upstream.wraps_a_library(envs.GymEnv) and not _upstream.wraps_a_library(envs.PendulumEnv)
 
 
 def test_a_batched_env_gives_back_its_options():

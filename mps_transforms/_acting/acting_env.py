@@ -17,9 +17,10 @@ from .._builder.gymnasium_envs import count_from_zero
 from .._builder.mps_ready import mps_ready
 from .._builder.pipeline import Pipeline
 from .._builder.ready_env import ReadyEnv
-from .._builder.simulator import enters_publicly, is_misplaced, unwrap
+from .._builder.simulator import enters_publicly, is_misplaced
 from .._builder.state import load_state, state_of
 from .._transfer.devices import CPU, DeviceLike, is_on_device
+from .._transfer.layers import unwrap
 from .._transfer.simulator_side import home_of
 from .._transfer.twins import link_action_specs
 from .._transforms.casts import DeviceCast, cast_to

@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from torchrl.data import TensorSpec
 
 from .. import _upstream
-from .._transfer.devices import CPU, device_of, is_on_device
+from .._transfer.devices import CPU, device_of, is_on_device, names_the_device
 from .._transfer.pytrees import tensors_in
 from .._transfer.tensors import move
 from .._transfer.trees import refusing_depth
 from .._transfer.twins import Twins
 from . import object_graph as graph
 from .replica import write
-from .snapshot import Reader, bytes_of, is_dense, layout_of, names_the_device, place_like, read_memory
+from .snapshot import Reader, bytes_of, is_dense, layout_of, place_like, read_memory
 
 
 class Loan:

@@ -9,13 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._transfer.devices import is_mps
 from .._transfer.users_code import is_users
 from . import object_graph as graph
-
-
-def is_mps(device: object) -> bool:
-    """Whether `device` is `mps`, by name or as a `torch.device`."""
-    return isinstance(device, str | torch.device) and str(device) in ("mps", "mps:0")
 
 
 def holds_mps(root: Any) -> bool:

@@ -170,11 +170,21 @@ def methods_of(cls: type) -> Iterator[types.FunctionType]:
 def named_by(function: types.FunctionType) -> Iterator[Any]:
     """The defaults of `function`, its closure, its texts, and the globals that it reads."""
     yield function.__defaults__, function.__kwdefaults__
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            yield cell.cell_contents
     yield _words_in(function.__code__)[2]
-    yield from (table[name] for table, name in globals_of(function))
+    yield from (value for _, value in variables_of(function))
+
+
+def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The name and the value of what `function` reads from its closure and from globals."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            yield name, cell.cell_contents
+    yield from ((name, table[name]) for table, name in globals_of(function))
+
+
+def names_in(function: types.FunctionType) -> set[str]:
+    """The names of the globals and the attributes that `function` uses."""
+    return _words_in(function.__code__)[1]
 
 
 def globals_of(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
@@ -193,8 +203,20 @@ def _words_in(code: types.CodeType) -> tuple[set[str], set[str], list[str]]:
     for each in codes:
         codes += [inner for inner in each.co_consts if type(inner) is types.CodeType]
     loaded = {step.argval for each in codes for step in dis.get_instructions(each) if step.opname == "LOAD_GLOBAL"}
-    texts = [constant for each in codes for constant in each.co_consts if type(constant) is str]
-    return loaded, {name for each in codes for name in each.co_names}, texts
+    return loaded, {name for each in codes for name in each.co_names}, [text for each in codes for text in _texts(each)]
+
+
+def _texts(code: types.CodeType) -> Iterator[str]:
+    """The texts in `code`, less those that it merely compares with something."""
+    loaded: list[Any] = []
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_CONST":
+            loaded.append(step.argval)
+        elif not step.opname.startswith(("LOAD_", "EXTENDED_ARG")):
+            is_compared = step.opname in ("COMPARE_OP", "CONTAINS_OP")
+            yield from (each for each in loaded if type(each) is str and not is_compared)
+            loaded.clear()
+            yield from [step.argval] if step.opname == "RETURN_CONST" and type(step.argval) is str else ()
 
 
 @_per_type

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
 
-from .._transfer.devices import CPU, is_on_device
+from .._transfer.devices import CPU, is_accelerator, is_on_device
 from .._transfer.tensors import move
 from . import object_graph as graph
 from .fingerprint import Fingerprint
@@ -73,7 +73,7 @@ class Receiver:
 def dumps(value: Any, what: str, by_value: bool = False) -> bytes:
     """`value` pickled for a worker, which gets on the CPU whatever is on the device. Bytes `by_value` compare."""
     try:
-        return (_ValuePickler if by_value else _HostPickler).dumps(value)
+        return (_ValuePickler if by_value else _CPUPickler).dumps(value)
     except Exception as error:
         raise _unsendable(what, error) from error
 
@@ -82,7 +82,7 @@ class Parcel:
     """What `dumps` gives. With `keeps_shared`, shared memory and locks stay outside, for `multiprocessing` to pass."""
 
     def __init__(self, value: Any, what: str, keeps_shared: bool) -> None:
-        pickler = _SharingPickler(file := io.BytesIO()) if keeps_shared else _HostPickler(file := io.BytesIO())
+        pickler = _SharingPickler(file := io.BytesIO()) if keeps_shared else _CPUPickler(file := io.BytesIO())
         try:
             pickler.dump(value)
         except Exception as error:
@@ -169,7 +169,7 @@ def _need_links(cls: type, group: list[Any]) -> bool:
     )
 
 
-class _HostPickler(cloudpickle.Pickler):
+class _CPUPickler(cloudpickle.Pickler):
     @classmethod
     def dumps(cls, value: Any) -> bytes:
         cls(file := io.BytesIO()).dump(value)
@@ -178,14 +178,14 @@ class _HostPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and is_on_device(value):
             return torch.clone, (move([value.detach()], CPU)[0],)  # A parameter comes here as its data.
-        if isinstance(value, torch.device) and value.type in ("mps", "cuda"):
+        if isinstance(value, torch.device) and is_accelerator(value):
             return torch.device, ("cpu",)
         if isinstance(value, torch.Generator) and value.device.type != "cpu":
             raise ValueError(f"it refers to a generator on {value.device}")
         return super().reducer_override(value)
 
 
-class _SharingPickler(_HostPickler):
+class _SharingPickler(_CPUPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.shared: list[Any] = []
@@ -199,7 +199,7 @@ class _SharingPickler(_HostPickler):
         return None
 
 
-class _ValuePickler(_HostPickler):
+class _ValuePickler(_CPUPickler):
     """Gives equal bytes for equal values. PyTorch's own way writes a tensor's address too, and is slow."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -19,12 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _upstream
-from .._transfer.devices import CPU
+from .._transfer.devices import CPU, names_the_device
 from .._transfer.tensors import move
 from .._transfer.trees import refusing_depth
 from . import object_graph as graph
 
-DEVICE_NAMES = frozenset({"mps", "mps:0", "cuda", *(f"cuda:{index}" for index in range(16))})
 BULK = 1000
 """A collection with this many members is data, and is taken whole where it can be."""
 
@@ -230,13 +229,6 @@ class _LinkingPickler(cloudpickle.Pickler):
         if type(value) is weakref.ref:
             return weakref.ref, (set() if value() is None else value(),)
         return super().reducer_override(value)
-
-
-def names_the_device(value: Any, name: Any) -> bool:
-    """Whether `value`, the entry `name`, is an accelerator or the name of one."""
-    if type(value) is str:
-        return value in DEVICE_NAMES and "device" in str(name)
-    return type(value) is torch.device and value.type in ("mps", "cuda")
 
 
 def place_like(cls: type, device: torch.device) -> str | torch.device:

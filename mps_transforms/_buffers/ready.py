@@ -5,24 +5,25 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import types
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
-from torchrl.data import PrioritizedSampler, RayReplayBuffer, RemoteTensorDictReplayBuffer, ReplayBuffer
+from torchrl.data import ListStorage, PrioritizedSampler, RayReplayBuffer, RemoteTensorDictReplayBuffer, ReplayBuffer
 
 from .. import _upstream
+from .._transfer.devices import CPU
+from .._transfer.layers import flatten
 from .._transfer.mixing import mixed
 from .._transfer.pytrees import accelerator_of, brought_down
 from .._transfer.users_code import is_users
-from .._transforms.stack import flatten
-from .route import Route
+from .sample_path import SamplePath
 from .storage import bring_down, follows_its_data, stored_on
 
-WRITES = (
-    *("add", "extend", "__setitem__", "set_", "set_at_", "update_", "write_all", "mark_update"),
-    *("update_priority", "update_if_present", "submit_update_if_present"),
-)
+FRAME_WRITES = ("add", "extend", "__setitem__", "set_", "set_at_", "update_", "write_all")
+WRITES = (*FRAME_WRITES, "mark_update", "update_priority", "update_if_present", "submit_update_if_present")
 """The methods that take frames, indices or priorities."""
 
 _reading: contextvars.ContextVar[Any] = contextvars.ContextVar("reading", default=None)
@@ -31,13 +32,13 @@ _reading: contextvars.ContextVar[Any] = contextvars.ContextVar("reading", defaul
 class Ready(ReplayBuffer):
     """Comes before the user's class. All that is written comes down first, so TorchRL's own code sees only the CPU."""
 
-    route: Route
+    sample_path: SamplePath
     stock_class: type
 
     @property
     def _transform(self) -> Any:
         """TorchRL runs this as it reads, on whichever thread, and then it is only the part that is safe there."""
-        return self.route if _reading.get() is self else vars(self)["_transform"]
+        return self.sample_path if _reading.get() is self else vars(self)["_transform"]
 
     @_transform.setter
     def _transform(self, transform: Any) -> None:
@@ -74,22 +75,61 @@ class Ready(ReplayBuffer):
     def __getitem__(self, index: Any) -> Any:
         if _reading.get() is self:
             return super().__getitem__(index)
-        route, index = _current_route(self), brought_down(index)
-        if _goes_through_a_read(index) and not route.is_plain():
+        path, index = _current_path(self), brought_down(index)
+        if _goes_through_a_read(index) and not path.is_plain():
             return super().__getitem__(index)
         with _read(self):
             data = super().__getitem__(index)
-        return route.finish(data)[0]
+        read = path.finish(data)[0]
+        if path.declared is not None and not len(self.transform):
+            path.edits.watch(read, data)
+        return read
+
+    def query(self, predicate: Any = None, **options: Any) -> list[Any]:
+        path = _current_path(self)
+
+        def finished(trajectory: Any) -> Any:
+            return type(trajectory)(path.finish(trajectory.data)[0])
+
+        stays = predicate is None or (hasattr(predicate, "required_keys") and path.is_plain())  # TorchRL's own.
+        with _read(self):
+            found = super().query(predicate if stays else lambda each: predicate(finished(each)), **options)
+        return list(map(finished, found))
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        super().set_rng(generator)
+        self.sample_path.generator_state = None
+
+    def state_dict(self) -> dict[str, Any]:
+        _current_path(self)
+        return super().state_dict()
+
+    def dumps(self, path: Any) -> None:
+        _current_path(self)
+        super().dumps(path)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        _current_path(self)
+        super().load_state_dict(brought_down(state_dict))
+        bring_down(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        _current_path(self)
         return _blank, (self.stock_class,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"sample_path" if name == "route" else name: value for name, value in state.items()})
 
 
 def write_down(buffer: Ready, name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `stock`, which is the method `name` of a stock buffer, with its arguments on the CPU."""
+    path, given = _current_path(buffer), (args, kwargs)
+    args, kwargs = brought_down(given)
+    path.edits.forget_views()
     if name in ("add", "extend") and follows_its_data(buffer):
-        buffer.route.declare(accelerator_of((args, kwargs)))
-    args, kwargs = brought_down((args, kwargs))
+        path.declare(accelerator_of(given))
+        if isinstance(buffer.storage, ListStorage) and not len(buffer.transform):  # It would keep the objects given.
+            path.edits.watch(given, (args, kwargs), are_views=False)
     with _read(buffer) if name == "__setitem__" and _goes_through_a_read(args[0]) else contextlib.nullcontext():
         return stock(buffer, *args, **kwargs)
 
@@ -106,9 +146,10 @@ class _Delivering(ReplayBuffer):
     """Comes after the user's class, which so finds a sample on the device with its indices, as TorchRL gives them."""
 
     def sample(self, batch_size: int | None = None, return_info: bool = False, **options: Any) -> Any:
-        route = _current_route(self)
+        path = _current_path(self)
+        _follow_generator(self)
         data, info = super().sample(batch_size, return_info=True, **options)
-        return route.finish(data, info) if return_info else route.finish(data)[0]
+        return path.finish(data, info) if return_info else path.finish(data)[0]
 
 
 def is_local(buffer: ReplayBuffer) -> bool:
@@ -116,16 +157,16 @@ def is_local(buffer: ReplayBuffer) -> bool:
     return not isinstance(buffer, RayReplayBuffer | RemoteTensorDictReplayBuffer)
 
 
-def make_ready(buffer: ReplayBuffer) -> Route:
+def make_ready(buffer: ReplayBuffer) -> SamplePath:
     """Give `buffer` the ready class and a storage on the CPU. Its samples stay where stock TorchRL would put them."""
     _upstream.drop_prefetched(buffer)  # They have been through all the transforms.
     declared = stored_on(buffer)
     bring_down(buffer)
     if not isinstance(buffer, Ready):
-        buffer.route = Route()
+        buffer.sample_path = SamplePath()
         buffer.__class__ = mixed(type(buffer), Ready, _Delivering)
-    buffer.route.declare(declared)
-    return _current_route(buffer)
+    buffer.sample_path.declare(declared)
+    return _current_path(buffer)
 
 
 def _goes_through_a_read(index: Any) -> bool:
@@ -133,9 +174,23 @@ def _goes_through_a_read(index: Any) -> bool:
     return isinstance(index, str) or (isinstance(index, tuple) and (len(index) > 1 or isinstance(index[0], str)))
 
 
-def _current_route(buffer: Any) -> Route:
-    buffer.route.follow(flatten(buffer.transform))
-    return buffer.route
+def _current_path(buffer: Any) -> SamplePath:
+    buffer.sample_path.follow(flatten(buffer.transform))
+    buffer.sample_path.edits.write_back()
+    return buffer.sample_path
+
+
+def _follow_generator(buffer: Any) -> None:
+    """Draw on the CPU with a seed that the state of the user's generator on the device decides, and advance that."""
+    own, path = _upstream.generator_of(buffer), buffer.sample_path
+    if own is None or own.device == CPU:
+        return
+    state = own.get_state().numpy().tobytes()
+    if state != path.generator_state or not _upstream.prefetches(buffer):  # Threads draw ahead from one seed.
+        _upstream.drop_prefetched(buffer)
+        _upstream.draw_with(buffer, torch.Generator().manual_seed(zlib.crc32(state)))
+        torch.rand((), generator=own, device=own.device)
+        path.generator_state = own.get_state().numpy().tobytes()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _upstream
-from .._transfer.devices import CPU, resolve_device
+from .._transfer.devices import CPU, is_accelerator, resolve_device
 from .._transfer.pytrees import accelerator_of, brought_down
 
 
@@ -15,30 +15,31 @@ def stored_on(buffer: Any) -> torch.device | None:
     """The accelerator that the storage of `buffer` is on, or was on before it was brought down."""
     if members := _upstream.members(buffer):
         return next(filter(None, map(stored_on, members)), None)
-    if (named := _named_device(buffer)) is None:
+    if (named := named_device(buffer)) is None:
         found = accelerator_of(_upstream.contents(buffer.storage))
     else:
-        found = resolve_device(named) if named.type in ("mps", "cuda") else None
-    return found or getattr(getattr(buffer, "route", None), "declared", None)
+        found = resolve_device(named) if is_accelerator(named) else None
+    return found or getattr(getattr(buffer, "sample_path", None), "declared", None)
 
 
 def follows_its_data(buffer: Any) -> bool:
     """Whether stock TorchRL would keep frames on whichever device they come from."""
-    return _named_device(buffer) is None
+    return named_device(buffer) is None
 
 
 def bring_down(buffer: Any) -> None:
-    """Move the storage of `buffer` to the CPU with all that it holds, and have it sampled there."""
+    """Move the storage of `buffer` to the CPU with all that it holds."""
     for member in _upstream.members(buffer):
         bring_down(member)
     storage = buffer.storage
-    if _named_device(buffer) != CPU and (contents := _upstream.contents(storage)) is not None:
+    if named_device(buffer) != CPU and (contents := _upstream.contents(storage)) is not None:
         _upstream.set_contents(storage, brought_down(contents))
     if not follows_its_data(buffer):
         storage.device = CPU
-    _upstream.sample_on_host(buffer)
+    _upstream.pin_no_memory(buffer)
 
 
-def _named_device(buffer: Any) -> torch.device | None:
+def named_device(buffer: Any) -> torch.device | None:
+    """The device that the storage of `buffer` was given, if any."""
     device = getattr(buffer.storage, "device", None)
     return None if device in (None, "auto") else torch.device(device)

@@ -14,10 +14,11 @@ from torchrl.envs import Compose, Transform
 
 from .. import _upstream
 from .._transfer.devices import CPU
+from .._transfer.layers import flatten
 from .._transfer.tensors import NARROW
 from .._transfer.users_code import is_stock_class
 from .._transforms.norm import ObservationNorm
-from .._transforms.stack import env_of, flatten, unshare_lazy_buffers
+from .._transforms.stack import env_of, unshare_lazy_buffers
 
 
 def as_transforms(items: Iterable[Any]) -> list[Transform]:

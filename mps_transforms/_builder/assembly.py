@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+import torch
 from torchrl import envs
-from torchrl.envs import Transform
+from torchrl.envs import Compose, Transform
 
 from .. import _upstream
+from .._transfer.layers import flatten
 from .._transfer.simulator_side import home_of
 from .._transfer.trees import spec_keys, unknown_key
 from .._transforms.casts import DeviceCast
 from .._transforms.norm import ObservationNorm, calibrate, normalisers
-from .._transforms.stack import env_of, flatten, specs_before
+from .._transforms.stack import env_of, specs_before
 from .adoption import duplicate, place, release
 from .ordering import arrange
-
-if TYPE_CHECKING:
-    from .pipeline import Pipeline
 
 statistics_follow = contextvars.ContextVar("statistics_follow", default=False)
 """Set while a worker runs the user's env function. No argument could tell the `mps_ready` in there not to calibrate."""
@@ -36,7 +34,26 @@ def holding(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[Non
         variable.reset(token)
 
 
-def assemble(stack: Pipeline, transforms: Sequence[Transform], cast: DeviceCast, calibrated: bool = True) -> None:
+class Assembled(Compose):
+    """A stack that `assemble` fills.
+
+    Attributes:
+        stats_frames: How many frames calibrate a normaliser that joins without statistics.
+    """
+
+    calibrated_here = False
+    stats_frames = 1000
+
+    def hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
+        """Step through `transforms`, and be the container of those in `own`."""
+        self.transforms = torch.nn.ModuleList(transforms)
+        for transform in own:
+            transform.reset_parent()
+            transform.set_container(self)
+        self.container.empty_cache()
+
+
+def assemble(stack: Assembled, transforms: Sequence[Transform], cast: DeviceCast, calibrated: bool = True) -> None:
     """Fill `stack` with `transforms` and `cast`. On an error its env and all others are as they were."""
     env = stack.container
     device = home_of(env.base_env)

@@ -13,6 +13,7 @@ from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, Transform
 
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
+from .._transfer.layers import unwrap
 from .._transfer.trees import as_keys
 from .._transfer.twins import link_action_specs
 from .._transforms.calibration import check_frames
@@ -24,7 +25,7 @@ from .normalize import with_normalisers
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
 from .seeds import new_seed
-from .simulator import enters_publicly, make_batch, make_env, settle, unwrap
+from .simulator import enters_publicly, make_batch, make_env, settle
 
 _ADDED_AS = "_added_by_mps_ready_as"
 

@@ -14,8 +14,6 @@ from .._transfer.pytrees import brought_down
 from .._transfer.simulator_side import home_of
 from .._transfer.users_code import is_users
 
-ENTRANCES = frozenset({"step", "reset", "step_and_maybe_reset"})
-
 _entered: list[tuple[int, Any]] = []  # An override may call an env that wraps its own.
 
 

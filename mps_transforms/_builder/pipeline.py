@@ -4,33 +4,28 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, Self
 
-import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, Transform, TransformedEnv
 
 from .. import _upstream
+from .._transfer.layers import flatten
 from .._transfer.trees import shallow_copy
 from .._transforms.casts import DeviceCast
 from .._transforms.norm import last_normaliser
-from .._transforms.stack import flatten
-from .assembly import assemble
+from .assembly import Assembled, assemble
 
 
-class Pipeline(Compose):
+class Pipeline(Assembled):
     """Transforms that are each on their own side of the cast, and so never move as one.
 
     Attributes:
-        stats_frames: How many frames calibrate a normaliser that joins without statistics.
         source: The id or the function that the simulator came from, for a worker that can't be sent the simulator.
         enters_publicly: The simulator was given bare, so a stock program would call its own `step` and `reset`.
     """
 
     is_plain_stack = True
-    calibrated_here = False
-    stats_frames = 1000
     source: Any = None
     enters_publicly = False
 
@@ -42,14 +37,6 @@ class Pipeline(Compose):
     @functools.cached_property
     def casts(self) -> list[DeviceCast]:
         return [transform for transform in self.transforms if isinstance(transform, DeviceCast)]
-
-    def hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
-        """Step through `transforms`, and be the container of those in `own`."""
-        self.transforms = torch.nn.ModuleList(transforms)
-        for transform in own:
-            transform.reset_parent()
-            transform.set_container(self)
-        self.container.empty_cache()
 
     def init_stats(self, *args: Any, **kwargs: Any) -> None:
         """Calibrate the last normaliser: in a stock env with one transform, `env.transform` is that transform."""

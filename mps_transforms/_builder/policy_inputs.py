@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 from tensordict import NestedKey
+from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from .._transfer.trees import is_under, path_of, spec_keys
@@ -29,3 +31,11 @@ def missing_inputs(policy: Any, inputs: list[NestedKey] | None) -> list[NestedKe
     supplied = [*(inputs or ()), *getattr(policy, "out_keys", ())]
     wanted = getattr(policy, "in_keys", ())
     return [key for key in wanted if key not in supplied and path_of(key)[0] not in ("_", "collector")]
+
+
+def missed_inputs(policy: Any, env: EnvBase, error: Exception) -> list[NestedKey]:
+    """Those of its missing inputs that the part of `policy` reads in which `error` arose. Others may be optional."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    parts = [each for each in owners if isinstance(each, TensorDictModuleBase) or each is policy]
+    read = getattr(parts[-1], "in_keys", ()) if parts else ()
+    return [key for key in missing_inputs(policy, input_keys(policy, env)) if key in read]

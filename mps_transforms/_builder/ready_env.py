@@ -11,16 +11,15 @@ from tensordict import NestedKey, unravel_key
 from torchrl.envs import AsyncEnvPool, EnvBase
 
 from .._transfer.devices import DeviceLike
+from .._transfer.layers import flatten, unwrap
 from .._transfer.trees import unknown_key
 from .._transforms.calibration import Dims
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast, cast_to
 from .._transforms.norm import calibrate, normalisers
-from .._transforms.stack import flatten
 from .adoption import as_transforms, place
 from .assembly import assemble
 from .info import forgiving
 from .pipeline import Pipeline
-from .simulator import unwrap
 from .state import load_state, state_of
 from .stepping import CastEnv
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -11,35 +12,20 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import EnvBase, EnvCreator, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import EnvBase, EnvCreator, SerialEnv, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._transfer.devices import CPU
-from .._transforms.stack import flatten
+from .._transfer.device_errors import device_fault
+from .._transfer.devices import CPU, is_accelerator
+from .._transfer.layers import host_of, layers, unwrap
+from .._transfer.pytrees import brought_down
 from . import gymnasium_envs
-from .overrides import ENTRANCES
 from .seeds import new_seed, seeds_given
 from .stepping import CastEnv
 
 MAX_ENVS = 4096
 _ON_DEVICE_LIBRARIES = ("Vmas", "Isaac", "Brax", "MJLab", "MujocoPlayground", "Genesis")
-
-
-class StandIn:
-    """An env that only passes on the data of `host`, which is the one to take apart."""
-
-    host: EnvBase
-
-    @property
-    def bridge(self) -> EnvBase:
-        """An ordinary env that gives the same data."""
-        raise NotImplementedError
-
-
-def host_of(env: Any) -> Any:
-    """`env`, or the env that it stands in for."""
-    return env.host if isinstance(env, StandIn) else env
 
 
 def make_env(source: Any) -> EnvBase:
@@ -57,9 +43,9 @@ def make_env(source: Any) -> EnvBase:
     try:
         return make_env(source())
     except TypeError as error:
-        if "MPS" not in str(error):
+        if device_fault(error) != "float64":
             raise
-    return OnHost(source)()  # The function put a float64 simulator on the device.
+    return OnCPU(source)()  # The function put a float64 simulator on the device.
 
 
 def make_batch(source: Any, count: int) -> EnvBase:
@@ -78,15 +64,6 @@ def make_batch(source: Any, count: int) -> EnvBase:
     return batch
 
 
-def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
-    """The simulator inside `env`, and its transforms from the innermost. An env with its own steps stays whole."""
-    env = host_of(env)
-    if (type(env) is TransformedEnv or isinstance(env, CastEnv)) and ENTRANCES.isdisjoint(vars(env)):
-        simulator, inner = unwrap(env.base_env)
-        return simulator, inner + flatten(env.transform)
-    return env, []
-
-
 def enters_publicly(env: EnvBase) -> bool:
     """Whether a stock program that steps `env` calls the `step` and the `reset` of its simulator."""
     return unwrap(env)[0] is env or (isinstance(env, CastEnv) and env.transform.enters_publicly)
@@ -94,12 +71,10 @@ def enters_publicly(env: EnvBase) -> bool:
 
 def is_misplaced(simulator: EnvBase) -> bool:
     """Whether `simulator` is on a device although it computes on the CPU."""
-    if isinstance(simulator, BatchedEnvBase):
-        return not _is_host(simulator.device) or _members_on_device(simulator)
-    if isinstance(simulator, TransformedEnv):
-        return is_misplaced(simulator.base_env)
+    if isinstance(simulator := layers(simulator)[-1], BatchedEnvBase):
+        return is_accelerator(simulator.device) or has_members_on_the_device(simulator)
     native = any(cls.__name__.startswith(_ON_DEVICE_LIBRARIES) for cls in type(simulator).__mro__)
-    return not _is_host(simulator.device) and _upstream.wraps_a_library(simulator) and not native
+    return is_accelerator(simulator.device) and _upstream.wraps_a_library(type(simulator)) and not native
 
 
 def settle(simulator: EnvBase) -> EnvBase:
@@ -116,23 +91,33 @@ def settle(simulator: EnvBase) -> EnvBase:
 
 def batch_recipe(env: BatchedEnvBase) -> Callable[[], EnvBase]:
     """A function that builds `env` again, with its members on the CPU."""
-    members = _on_host(env.create_env_fn) if _members_on_device(env) else env.create_env_fn
+    members = on_cpu(env.create_env_fn) if has_members_on_the_device(env) else env.create_env_fn
     cls, options = type(env), _upstream.batch_options(env)
     return lambda: cls(len(members), members, **options)
 
 
-def _on_host(functions: Sequence[Any]) -> list[Any]:
-    """`functions`, each building on the CPU. One that is listed twice stays one, which TorchRL takes for like envs."""
-    hosted = {
-        make: EnvCreator(OnHost(make.create_env_fn), make.create_env_kwargs)
-        if isinstance(make, EnvCreator)
-        else OnHost(make)
-        for make in set(functions)
-    }
-    return [hosted[make] for make in functions]
+def on_cpu(functions: Sequence[Any]) -> list[Any]:
+    """`functions`, each building its env on the CPU. One that is listed twice stays one, for TorchRL's sake.
+
+    An `EnvCreator` stays one, and goes on sharing the state of its transforms.
+    """
+    changed = {id(make): _one_on_cpu(make) for make in functions}
+    return [changed[id(make)] for make in functions]
 
 
-class OnHost:
+def _one_on_cpu(make: Any) -> Any:
+    if isinstance(make, OnCPU | EnvBase):
+        return host_of(make)
+    if not isinstance(make, EnvCreator):
+        return OnCPU(make)
+    (creator := copy.copy(make)).create_env_fn = _one_on_cpu(make.create_env_fn)
+    if is_accelerator(creator.meta_data.device):
+        creator.meta_data = creator.meta_data.to(CPU)
+        _upstream.change_creators_state(creator, brought_down)
+    return creator
+
+
+class OnCPU:
     """An env function whose env is built on the CPU, whichever device the function names."""
 
     def __init__(self, make: Callable[..., Any]) -> None:
@@ -144,11 +129,11 @@ class OnHost:
             if isinstance(batch := unwrap(env)[0], BatchedEnvBase):
                 # Its members are built later, or in other processes, and so outside this block.
                 batch.close(raise_if_closed=False)
-                batch.create_env_fn = _on_host(batch.create_env_fn)
-        return env if _is_host(env.device) else env.to(CPU)
+                batch.create_env_fn = on_cpu(batch.create_env_fn)
+        return env.to(CPU) if is_accelerator(env.device) else env
 
 
-class _Member(OnHost):
+class _Member(OnCPU):
     def __call__(self, **kwargs: Any) -> EnvBase:
         gymnasium_envs.count_from_zero(unwrap(env := super().__call__(**kwargs))[0])
         return env
@@ -159,19 +144,16 @@ class DevicesMeanCPU(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if not _is_host(kwargs.get("device")):
+        if is_accelerator(kwargs.get("device")):
             kwargs["device"] = CPU
-        if func is torch.device and args and not _is_host(args[0]):
+        if func is torch.device and args and is_accelerator(args[0]):
             return CPU
         if getattr(func, "__name__", "") in ("to", "_parse_to"):
-            args = [arg if _is_host(arg) else CPU for arg in args]
+            args = [CPU if is_accelerator(arg) else arg for arg in args]
         return func(*args, **kwargs)
 
 
-def _is_host(device: object) -> bool:
-    return not (isinstance(device, str | torch.device) and str(device).startswith(("mps", "cuda")))
-
-
-def _members_on_device(env: BatchedEnvBase) -> bool:
+def has_members_on_the_device(env: BatchedEnvBase) -> bool:
+    """Whether the functions of a batch build their envs on an accelerator."""
     members = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
-    return not all(_is_host(device) for member in members for device in (member.device, *member.device_map.values()))
+    return any(is_accelerator(device) for member in members for device in (member.device, *member.device_map.values()))

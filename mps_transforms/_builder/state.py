@@ -11,23 +11,23 @@ from torchrl.envs import Hash, Transform
 
 from .. import _upstream
 from .._transfer.devices import CPU, is_on_device
-from .._transfer.tensors import conform, move
+from .._transfer.layers import flatten
+from .._transfer.pytrees import brought_down
+from .._transfer.tensors import conform
 from .._transforms.norm import normalisers, restored_on_error
-from .._transforms.stack import flatten
 
 _BITS = "float64_bits"
 
 
 def portable(state: Any) -> Any:
     """A copy of a state dict with every tensor on the CPU, after one wait. Statistics stay in float64."""
-    values, layout = _upstream.tree_flatten(state)
-    away = [index for index, value in enumerate(values) if isinstance(value, Tensor) and is_on_device(value)]
-    fetched = dict(zip(away, move([values[index].detach() for index in away], CPU), strict=True))
-    copies = [
-        fetched[index] if index in fetched else value.detach().clone() if isinstance(value, Tensor) else value
-        for index, value in enumerate(values)
-    ]
-    return _upstream.tree_unflatten(copies, layout)
+    own = _upstream.tree_map(lambda each: _own(each) if isinstance(each, Tensor) else each, state)
+    return brought_down(own)
+
+
+def _own(tensor: Tensor) -> Tensor:
+    """A download makes a copy anyway."""
+    return tensor.detach() if is_on_device(tensor) else tensor.detach().clone()
 
 
 def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -21,6 +23,8 @@ from .pipeline import Pipeline
 
 class CastEnv(TransformedEnv):
     """A `TransformedEnv` whose stack holds a cast."""
+
+    is_plain_wrapper = True
 
     def __init__(self, base_env: EnvBase, stack: Pipeline) -> None:
         super().__init__(base_env, stack)
@@ -106,11 +110,18 @@ class CastEnv(TransformedEnv):
         if self._overrides("step_and_maybe_reset") and len(self.transform) == 1:  # It leaves no room for transforms.
             both = overrides.call(self.base_env, "step_and_maybe_reset", self.transform.inv(tensordict))
             return tensordict.update(crossing.to_device(both[0], self.action_keys)), crossing.from_simulator(both[1])
+        with self.undisturbed(tensordict) as placed:
+            return super().step_and_maybe_reset(placed)
+
+    @contextlib.contextmanager
+    def undisturbed(self, tensordict: TensorDictBase) -> Iterator[TensorDictBase]:
+        """A block for a step and its reset, between which the user has no hand on the data. It yields the input."""
+        crossing = self.transform.cast.crossing
         if tensordict.device is None and crossing.data_device is not None:
             tensordict = crossing.send(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
         try:
             crossing.undisturbed = True
-            return super().step_and_maybe_reset(tensordict)
+            yield tensordict
         finally:
             crossing.undisturbed = False
 
@@ -123,7 +134,7 @@ class CastEnv(TransformedEnv):
             done = tensordict.get("done", None)
             quiet = self._simple_done and done is not None and done.numel() == 1 and not done.item()
             return False if quiet else super().any_done(tensordict)
-        flags = crossing.to_host(tensordict.select(*self.done_keys, strict=False), crossing.undisturbed)
+        flags = crossing.to_cpu(tensordict.select(*self.done_keys, strict=False), crossing.undisturbed)
         if not super().any_done(flags):
             return False
         tensordict.update(crossing.to_device(flags.select(*self.reset_keys, strict=False)))
@@ -145,11 +156,11 @@ class CastEnv(TransformedEnv):
         crossing = self.transform.cast.crossing
         if not crossing.spans:
             return super()._reset_proc_data(tensordict, tensordict_reset)
-        fresh = crossing.to_host(tensordict_reset, untouched=True)
+        fresh = crossing.to_cpu(tensordict_reset, untouched=True)
         if tensordict is None:
             super()._reset_proc_data(None, fresh)
             return tensordict_reset
-        running = crossing.to_host(tensordict, crossing.undisturbed)
+        running = crossing.to_cpu(tensordict, crossing.undisturbed)
         partial = is_partial(running, self.reset_keys)
         merged = super()._reset_proc_data(running, fresh)
         if partial:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._switch.record import record
+from .._switch.log import log
 from .._switch.start import after_import, install_with_torchrl
 
 _USAGE = "%(prog)s (SCRIPT | -m MODULE) [ARGS ...]"
@@ -118,7 +118,7 @@ def _watch_optimizers() -> None:
 
     def note(optimizer: Any, *args: Any) -> None:
         if any(group["params"] and group["params"][0].is_mps for group in optimizer.param_groups):
-            record.note("network", optimizer)
+            log.note_use()
 
     register_optimizer_step_pre_hook(note)
 
@@ -126,7 +126,7 @@ def _watch_optimizers() -> None:
 def _say_if_unused(folder: Path) -> None:
     torch = sys.modules.get("torch")
     tensors = (each for each in gc.get_objects() if torch is not None and issubclass(type(each), torch.Tensor))
-    if not record.is_empty() or any(tensor.is_mps for tensor in tensors):
+    if not log.is_unused() or any(tensor.is_mps for tensor in tensors):
         return
     if torch is not None and not torch.backends.mps.is_available():
         advice = "This machine has none; mps-transforms check says why."

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torchrl.collectors import Collector, MultiCollector
+from torchrl.collectors import Collector, MultiCollector, MultiSyncCollector
 from torchrl.envs import EnvBase
 
 from .._transfer.devices import resolve_device
 
-_DEVICES = ("device", "storing_device", "policy_device", "env_device")
+DEVICES = ("storing_device", "device", "env_device", "policy_device")
+"""The arguments that name a device, in the order in which they decide the batch's."""
+
 _KEEPS_CURRENT = "make_collector keeps the weights current itself. Leave {} out, or use Collector."
 _REFUSED = dict.fromkeys(("weight_sync_schemes", "weight_updater", "collector_class"), _KEEPS_CURRENT)
 # Every batch has memory of its own and current weights, and a worker builds its env once, whatever these say.
@@ -31,6 +33,28 @@ class Backend(NamedTuple):
     name: str
     workers: int  # 0 in one process.
     sync: bool
+
+
+def backend_of(cls: type, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which `make_collector` gives what TorchRL's class `cls` is."""
+    if issubclass(cls, MultiCollector):
+        return {"backend": "process", "sync": issubclass(cls, MultiSyncCollector)}
+    return {} if issubclass(cls, Collector) else {"backend": "ray", "sync": options.get("sync", False)}
+
+
+def is_honoured(cls: type, options: dict[str, Any]) -> bool:
+    """Whether each of `options` has the effect in a collector of ours that it has in TorchRL's class `cls`."""
+    kwargs = {name: value for name, value in options.items() if value is not None} | backend_of(cls, options)
+    if kwargs.get("return_same_td") or (issubclass(cls, Collector) and "worker_idx" in kwargs):
+        return False
+    try:
+        keep_applicable(kwargs, backend := take_backend(kwargs, kwargs.pop("create_env_fn", None)))
+        named = [
+            set(map(str, filter(None, for_each(name, kwargs.get(name), backend.workers or 1)))) for name in DEVICES
+        ]
+    except (TypeError, ValueError, ImportError):
+        return False
+    return all(len({each.partition(":")[0] for each in devices}) < 2 for devices in named)
 
 
 def take_backend(kwargs: dict[str, Any], env: Any) -> Backend:
@@ -64,10 +88,11 @@ def keep_applicable(kwargs: dict[str, Any], backend: Backend) -> None:
         "ray": {*single, *_RAY_ONLY}.difference(_NOT_ON_RAY),
     }
     for name, value in list(kwargs.items()):
-        if name in _REFUSED:
+        is_idle = name in _REFUSED and value in ({}, Collector, "single")
+        if name in _REFUSED and not is_idle:
             raise ValueError(_REFUSED[name].format(name))
         stock = single.get(name) or multi.get(name)
-        if name in _ALWAYS_SO or (name == "update_at_each_batch" and backend.name != "process"):
+        if is_idle or name in _ALWAYS_SO or (name == "update_at_each_batch" and backend.name != "process"):
             del kwargs[name]
         elif name in takes[backend.name]:
             continue
@@ -89,7 +114,7 @@ def keep_applicable(kwargs: dict[str, Any], backend: Backend) -> None:
 def take_devices(kwargs: dict[str, Any], count: int) -> dict[str, torch.device]:
     """Take the devices out of `kwargs`. One process gets the batch, so a list names the same for every worker."""
     devices = {}
-    for name in _DEVICES:
+    for name in DEVICES:
         named = {resolve_device(each) for each in for_each(name, kwargs.pop(name, None), count) if each}
         if len(named) > 1:
             raise ValueError(
@@ -134,3 +159,8 @@ def for_each(name: str, value: Any, count: int) -> list[Any]:
     if len(value) != count:
         raise ValueError(f"{name} has {len(value)} entries for {count} worker(s). Give one for each, or one for all.")
     return list(value)
+
+
+def listed(value: Any) -> list[Any]:
+    """An argument that may be such a list, as a list of any length."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

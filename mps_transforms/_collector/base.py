@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import nn
 from torchrl.collectors import BaseCollector
 
@@ -41,6 +41,10 @@ class CurrentCollector(BaseCollector):
 
     def _count_update(self, workers: Sequence[int]) -> None:
         raise NotImplementedError
+
+    def action_keys(self) -> list[NestedKey]:
+        """The keys of the env's actions."""
+        return self._envs()[0].action_keys
 
     def path(self) -> str:
         """Which loop collects, and why."""

@@ -39,7 +39,7 @@ class Update(NamedTuple):
 
 
 @dataclass
-class Feed:
+class WorkerSettings:
     """A worker's policy factory: what it starts with and, for a process, the file that holds the latest update."""
 
     first: Update
@@ -53,7 +53,7 @@ class Feed:
     def __post_init__(self) -> None:
         self._serial: bytes | None = None
 
-    def __call__(self) -> Feed:
+    def __call__(self) -> WorkerSettings:
         return self
 
     def news(self) -> Update | None:
@@ -68,26 +68,28 @@ class Feed:
 class WorkerCollector(LocalCollector):
     """The collector that runs in a worker, on a policy that it is sent."""
 
-    def __init__(self, create_env_fn: Callable[[], EnvBase], policy_factory: Callable[[], Feed], **kwargs: Any) -> None:
-        self._feed, self._index = policy_factory(), kwargs["worker_idx"]
-        self._receiver, self._loads = Receiver(), self._feed.first.loads
-        if self._feed.file is not None:  # Ctrl-C reaches all of a terminal's processes. The parent decides.
+    def __init__(
+        self, create_env_fn: Callable[[], EnvBase], policy_factory: Callable[[], WorkerSettings], **kwargs: Any
+    ) -> None:
+        self._settings, self._index = policy_factory(), kwargs["worker_idx"]
+        self._receiver, self._loads = Receiver(), self._settings.first.loads
+        if self._settings.file is not None:  # Ctrl-C reaches all of a terminal's processes. The parent decides.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            threading.Thread(target=_end_with_the_parent, args=[self._feed.file.parent], daemon=True).start()
+            threading.Thread(target=_end_with_the_parent, args=[self._settings.file.parent], daemon=True).start()
         with self._reporting():
-            _seed_generators(self._feed.seed)
+            _seed_generators(self._settings.seed)
             with seeds_given() as seeds:
                 env = create_env_fn()
-            if not (seeds and self._feed.keeps_seed):
-                env.set_seed(self._feed.seed)
+            if not (seeds and self._settings.keeps_seed):
+                env.set_seed(self._settings.seed)
             self._following = FollowingEnv(env)
-            self._following.take_statistics(self._feed.statistics, also_own=self._feed.is_alike)
-            self._following.take(self._feed.first.transforms)
+            self._following.take_statistics(self._settings.statistics, also_own=self._settings.is_alike)
+            self._following.take(self._settings.first.transforms)
             self._acting_env, self.policy = ActingEnv(env), None
-            self.follow(self._feed.first)
+            self.follow(self._settings.first)
             kwargs.pop("policy", None)
-            super().__init__(self._acting_env, self.policy, None, self._feed.lean, **kwargs)
-            self._take_version(self._feed.first)
+            super().__init__(self._acting_env, self.policy, None, self._settings.lean, **kwargs)
+            self._take_version(self._settings.first)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -95,8 +97,8 @@ class WorkerCollector(LocalCollector):
             yield
         except Exception as error:
             report = f"Collector worker {self._index} failed:\n\n{traceback.format_exc()}"
-            if self._feed.file is not None:  # Ray carries an exception to the parent; a process, an exit code.
-                self._feed.file.with_name(f"{self._index}.error").write_text(report)
+            if self._settings.file is not None:  # Ray carries an exception to the parent; a process, an exit code.
+                self._settings.file.with_name(f"{self._index}.error").write_text(report)
             raise RuntimeError(report) from error
 
     def follow(self, update: Update) -> None:
@@ -119,7 +121,7 @@ class WorkerCollector(LocalCollector):
             self.policy_version_tracker.version = update.versions[self._index]
 
     def _catch_up(self) -> None:
-        if (update := self._feed.news()) is not None:
+        if (update := self._settings.news()) is not None:
             self.follow(update)
 
     def rollout(self) -> TensorDictBase:

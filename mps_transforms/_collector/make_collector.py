@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec
 
@@ -15,17 +16,18 @@ from .._acting.acting_env import ActingEnv, split_at_cast, usable_env
 from .._acting.loan import Loan
 from .._builder.policy_inputs import input_keys
 from .._builder.ready_env import ReadyEnv
-from .._builder.simulator import make_env, unwrap
+from .._builder.simulator import make_env
 from .._transfer.devices import CPU, device_of, refuse_default_device, resolve_device
+from .._transfer.layers import unwrap
 from .._transfer.simulator_side import home_of
 from . import arguments
 from .delivery import Delivery, check_batch_size
 from .followed_env import warn_of_running_statistics
-from .policy import check_inputs, materialize
+from .policy import explaining, materialize
 from .processes import AsyncWorkers, SyncWorkers
 from .single import LocalCollector
 from .worker_envs import shares_memory
-from .workers import Seat
+from .workers import WorkerSource
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -68,6 +70,18 @@ def make_collector(
     Returns:
         A subclass of TorchRL's single-process, multi-process or Ray collector.
     """
+    return build_collector(operator.call, env, policy, act_on=act_on, lean=lean, **collector_kwargs)
+
+
+def build_collector(
+    construct: Callable[..., BaseCollector],
+    env: Any,
+    policy: Any,
+    act_on: str = "cpu",
+    lean: bool | None = None,
+    **collector_kwargs: Any,
+) -> BaseCollector:
+    """`make_collector`, where `construct` is called with the collector's class and its arguments."""
     refuse_default_device()
     if act_on not in ("cpu", "device"):
         raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu', or 'device' to act wherever the policy is.")
@@ -100,11 +114,15 @@ def make_collector(
     receivers = kwargs.pop("weight_recv_schemes", None)
     if backend.workers:
         warn_of_running_statistics(owners[0], shares_memory(functions[0]))
-        seats = [Seat(*each) for each in zip(policies, map(acting.__getitem__, owners), functions, strict=True)]
-        collector = _workers_class(backend)(seats, lean=lean, **kwargs)
+        sources = [
+            WorkerSource(*each) for each in zip(policies, map(acting.__getitem__, owners), functions, strict=True)
+        ]
+        kwargs |= {"sync": backend.sync} if backend.name == "ray" else {}
+        collector = construct(_workers_class(backend), sources, lean=lean, **kwargs)
     else:
         kwargs["return_same_td"] = "replay_buffer" not in kwargs  # Delivery has made a copy, so TorchRL needn't.
-        collector = LocalCollector(acting[owners[0]], policies[0], Loan() if acts_on == CPU else None, lean, **kwargs)
+        loan = Loan() if acts_on == CPU else None
+        collector = construct(LocalCollector, acting[owners[0]], policies[0], loan, lean, **kwargs)
     if receivers:  # Only now, so that they find the user's policy.
         collector.register_scheme_receiver(receivers)
     return collector
@@ -157,18 +175,17 @@ def _acting_env(owner: TransformedEnv, policies: list[Any], device: torch.device
         if kwargs.setdefault("auto_register_policy_transforms", False):
             _upstream.add_policy_transforms(owner, policy)
         inputs = input_keys(policy, owner)
-        if not kwargs.get("trust_policy"):
-            check_inputs(policy, inputs, owner)
     draws_on_the_cpu = policies[0] is None and not split_at_cast(owner)[1]
     acting = ActingEnv(owner, CPU if draws_on_the_cpu else device, inputs)
     for policy in distinct:
-        materialize(policy, acting)
+        with explaining(policy, acting):
+            materialize(policy, acting)
     return acting
 
 
-def _workers_class(backend: arguments.Backend) -> Callable[..., BaseCollector]:
+def _workers_class(backend: arguments.Backend) -> type:
     if backend.name == "ray":
         from .on_ray import RayWorkers
 
-        return functools.partial(RayWorkers, sync=backend.sync)
+        return RayWorkers
     return SyncWorkers if backend.sync else AsyncWorkers

@@ -17,7 +17,7 @@ from torchrl.collectors.distributed import RayCollector
 from .. import _upstream
 from .._acting.loan import uses_device
 from .arguments import for_each
-from .in_worker import Feed, Update, WorkerCollector
+from .in_worker import Update, WorkerCollector, WorkerSettings
 from .worker_envs import EnvRecipe
 from .workers import WorkersCollector
 
@@ -35,7 +35,7 @@ def local_ray(workers: int) -> Iterator[dict[str, Any]]:
 class RayWorkers(WorkersCollector, RayCollector):
     """Sends each idle worker the current policy before it starts on a batch."""
 
-    def _start_workers(self, recipes: list[EnvRecipe], feeds: list[Feed], options: dict[str, Any]) -> None:
+    def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
         own = inspect.signature(RayCollector.__init__).parameters  # It takes the others inside `collector_kwargs`.
         for_workers = {name: options.pop(name) for name in list(options) if name not in own}
         if "replay_buffer" in options:
@@ -55,7 +55,7 @@ class RayWorkers(WorkersCollector, RayCollector):
                 max_weight_update_interval=-1,
                 weight_sync_schemes={},
             )
-            RayCollector.__init__(self, recipes, policy_factory=feeds, num_collectors=len(recipes), **options)
+            RayCollector.__init__(self, recipes, policy_factory=settings, num_collectors=len(recipes), **options)
         self.requested_frames_per_batch = self.frames_per_batch
         self._weight_sync_initialized = True
         self._idle = list(range(len(recipes)))
@@ -75,7 +75,7 @@ class RayWorkers(WorkersCollector, RayCollector):
         ray.get([self.remote_collectors[index].follow.remote(stored[self._leaders[index]]) for index in self._idle])
 
     def iterator(self) -> Iterator[Any]:
-        self._idle = list(range(len(self._seats)))
+        self._idle = list(range(len(self._sources)))
         for batch in super().iterator():
             if self.update_after_each_batch:  # From here on, TorchRL's loop says when a worker is idle.
                 self._idle = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,8 @@ from torchrl.modules import RandomPolicy
 
 from .. import _upstream
 from .._acting.acting_env import ActingEnv
-from .._builder.policy_inputs import missing_inputs, offered_keys
+from .._builder.policy_inputs import missed_inputs, offered_keys
+from .._transfer.device_errors import device_fault
 from .._transfer.devices import device_of
 from .._transfer.trees import unknown_key
 from .._transforms.casts import SafeDeviceCast
@@ -33,15 +33,6 @@ class RandomActor(RandomPolicy):
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._env.follow_action_spec()
         return tensordict.update(self._env.full_action_spec.rand())
-
-
-def check_inputs(policy: Any, inputs: list[NestedKey] | None, env: EnvBase) -> None:
-    """Refuse a policy that reads more than `inputs`, which is what `env` has for it."""
-    for key in missing_inputs(policy, inputs):
-        raise ValueError(
-            f"{unknown_key('The policy', key, offered_keys(env))} Change its in_keys, or add the transform that makes "
-            "the key; a recurrent policy needs InitTracker() and its make_tensordict_primer()."
-        )
 
 
 def output_keys(policy: Any) -> set[NestedKey]:
@@ -61,20 +52,23 @@ def materialize(policy: Any, env: EnvBase) -> None:
 
 
 @contextlib.contextmanager
-def naming_act_on(acts_on_cpu: bool) -> Iterator[None]:
-    """Explain a two-device error from a policy that acts on the CPU."""
+def explaining(policy: Any, env: EnvBase, is_lent: bool = False) -> Iterator[None]:
+    """Name the cause where `policy` fails for a key that `env` lacks, or reaches the device while it `is_lent`."""
     try:
         yield
-    except (RuntimeError, TypeError) as error:
-        if not acts_on_cpu or not re.search(
-            r"(mps|cuda)(:\d|\b.*cpu|.?(device|float))|cpu.*\b(mps|cuda|on GPU)", str(error), re.I
-        ):
-            raise
-        raise RuntimeError(
-            "The policy acts on the CPU, and its code still reaches the device, by name or through a closure or a "
-            "global. Pass act_on='device', or keep those tensors in a module. "
-            f"The error was: {error}"
-        ) from error
+    except Exception as error:
+        if is_lent and device_fault(error) == "device":
+            raise RuntimeError(
+                "The policy acts on the CPU, and its code still reaches the device, by name or through a closure or a "
+                "global. Pass act_on='device', or keep those tensors in a module. "
+                f"The error was: {error}"
+            ) from error
+        if keys := missed_inputs(policy, env, error):
+            raise ValueError(
+                f"{unknown_key('The policy', keys[0], offered_keys(env))} Change its in_keys, or add the transform "
+                f"that makes the key; a recurrent policy needs InitTracker(). The error was: {error}"
+            ) from error
+        raise
 
 
 @contextlib.contextmanager

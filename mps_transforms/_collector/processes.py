@@ -18,29 +18,29 @@ from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
 from .. import _upstream
-from .in_worker import Feed, Update, WorkerCollector
+from .in_worker import Update, WorkerCollector, WorkerSettings
 from .worker_envs import EnvRecipe
-from .workers import Seat, WorkersCollector
+from .workers import WorkersCollector, WorkerSource
 
 
 class _ProcessCollector(WorkersCollector, MultiCollector):
     """Updates go through a file, replaced whole: a busy worker isn't interrupted, and a dead one holds no lock."""
 
-    def __init__(self, seats: Sequence[Seat], **kwargs: Any) -> None:
+    def __init__(self, sources: Sequence[WorkerSource], **kwargs: Any) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="mps-transforms-")
         self._folder, self._serial = Path(self._temporary.name), 0
         # Without this, an exit would wait for the workers for ever.
         self._at_exit = functools.partial(_shut_down, weakref.ref(self))
         atexit.register(self._at_exit)
-        super().__init__(seats, **kwargs)
+        super().__init__(sources, **kwargs)
 
-    def _start_workers(self, recipes: list[EnvRecipe], feeds: list[Feed], options: dict[str, Any]) -> None:
+    def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
         self._iterated = False
         for file in self._folder.iterdir():
             file.unlink()
         try:
             super(WorkersCollector, self).__init__(
-                recipes, policy_factory=feeds, collector_class=WorkerCollector, **options
+                recipes, policy_factory=settings, collector_class=WorkerCollector, **options
             )
         except RuntimeError as error:
             if isinstance(error.__cause__, EOFError):

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import StepCounter, set_exploration_type
+from torchrl.envs import EnvBase, StepCounter, set_exploration_type
 
 from .. import _upstream
 from .._acting.acting_env import ActingEnv
@@ -28,8 +28,8 @@ from .._transfer.trees import path_of, spec_keys
 from .._transfer.twins import twins_of
 from .._transfer.users_code import is_stock
 from .base import END, CurrentCollector
-from .choice import insisting, obstacle
-from .policy import RandomActor, naming_act_on, output_keys
+from .lean_obstacles import insisting, obstacle
+from .policy import RandomActor, explaining, output_keys
 
 _Result = TypeVar("_Result")
 
@@ -96,7 +96,9 @@ class LocalCollector(CurrentCollector, Collector):
             try:
                 self._undo.append(self._acting_env.give_back)
                 self._acting_env.borrow()
-                with naming_act_on(self._loan is not None):
+                self._undo.append(functools.partial(setattr, self, "env", getattr(self, "env", self._acting_env)))
+                self.env = self._acting_env  # Between batches it may be the env that the program gave.
+                with explaining(self.policy, self._acting_env, is_lent=self._loan is not None):
                     return work()
             finally:
                 self._settle()
@@ -131,7 +133,7 @@ class LocalCollector(CurrentCollector, Collector):
     def _plan_for(self, policy: Any, recordings: Recordings | None) -> Plan | Unsupported:
         if not is_stock(self):
             return Unsupported("a method of the collector has been replaced")
-        return self._obstacle or plan(self.env, policy, self._policy_output_keys, recordings)
+        return self._obstacle or plan(self._acting_env, policy, self._policy_output_keys, recordings)
 
     @torch.no_grad()
     def _lean_rollout(self, plan: Plan) -> TensorDictBase:
@@ -246,9 +248,14 @@ def _counters_in(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if not name.endswith("_state_dict")}
 
 
+def counts_steps(env: EnvBase) -> bool:
+    """Whether `env` has a step count, with which `max_frames_per_traj` would conflict."""
+    return any("step_count" in path_of(key) for key in spec_keys(env.observation_spec))
+
+
 def _limit_episodes(env: ActingEnv, max_frames: int | None) -> None:
     """TorchRL would wrap the env in another, which puts the counter after the cast."""
     if max_frames is not None and max_frames > 0:
-        if any("step_count" in path_of(key) for key in spec_keys(env.observation_spec)):
+        if counts_steps(env):
             raise ValueError("The env already counts steps. Use StepCounter(max_steps=n), not max_frames_per_traj.")
         env.append_transform(StepCounter(max_steps=max_frames))

@@ -18,8 +18,9 @@ from .._builder.assembly import holding, statistics_follow
 from .._builder.gymnasium_envs import as_in_torchrl
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
-from .._builder.simulator import OnHost, batch_recipe, enters_publicly, make_env, unwrap
+from .._builder.simulator import OnCPU, batch_recipe, enters_publicly, make_env
 from .._transfer.devices import CPU
+from .._transfer.layers import unwrap
 
 
 class EnvRecipe(CloudpickleWrapper):
@@ -40,7 +41,7 @@ class EnvRecipe(CloudpickleWrapper):
     def __call__(self) -> EnvBase:
         function, is_as_in_torchrl = self._parcel.open()
         with holding(statistics_follow, True), holding(as_in_torchrl, is_as_in_torchrl):
-            return usable_env(OnHost(function)(), CPU)
+            return usable_env(OnCPU(function)(), CPU)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__

@@ -16,14 +16,14 @@ from .._lean.plan import Plan, describe, plan
 from .._lean.values import Unsupported
 from .._transfer.twins import twins_of
 from .base import CurrentCollector
-from .choice import insisting, obstacle
 from .followed_env import FollowedEnv
-from .in_worker import Feed, Update
+from .in_worker import Update, WorkerSettings
+from .lean_obstacles import insisting, obstacle
 from .policy import output_keys
 from .worker_envs import EnvRecipe, shares_memory
 
 
-class Seat(NamedTuple):
+class WorkerSource(NamedTuple):
     """What one worker follows, and the user's function that makes its env, if there is one."""
 
     policy: Any
@@ -37,23 +37,25 @@ class WorkersCollector(CurrentCollector):
     total_frames: float
     postproc: Any
 
-    def __init__(self, seats: Sequence[Seat], lean: bool | None = None, **kwargs: Any) -> None:
-        self._seats, self._options, self._lean = list(seats), kwargs, lean
+    def __init__(self, sources: Sequence[WorkerSource], lean: bool | None = None, **kwargs: Any) -> None:
+        self._sources, self._options, self._lean = list(sources), kwargs, lean
         if lean:
             insisting(self._plan(), lean)
-        self.policy, self._is_as_in_torchrl = seats[0].policy, as_in_torchrl.get()
-        self._functions = {seat.env: seat.function for seat in reversed(seats)}  # What made each of the parent's envs.
+        self.policy, self._is_as_in_torchrl = sources[0].policy, as_in_torchrl.get()
+        self._functions = {
+            source.env: source.function for source in reversed(sources)
+        }  # What made each of the parent's envs.
         self._followed = {env: FollowedEnv(env.owner, shares_memory(made)) for env, made in self._functions.items()}
         # Workers with the same policy and env share an update, which goes by the first of them.
-        pairs = [(id(seat.policy), seat.env) for seat in seats]
+        pairs = [(id(source.policy), source.env) for source in sources]
         self._leaders = [pairs.index(pair) for pair in pairs]
         self._senders = {leader: Sender() for leader in self._leaders}
         self._tracks_versions = bool(kwargs.get("track_policy_version"))
-        self._versions, self._loads = [0] * len(seats), 0
+        self._versions, self._loads = [0] * len(sources), 0
         self._running = self._launching = self._shut = False
         self._launch(is_first=True)
 
-    def _start_workers(self, recipes: list[EnvRecipe], feeds: list[Feed], options: dict[str, Any]) -> None:
+    def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def _end_workers(self, timeout: float | None, raise_on_error: bool) -> None:
@@ -71,7 +73,7 @@ class WorkersCollector(CurrentCollector):
 
     def _plan(self) -> Plan | Unsupported:
         """What the first worker finds for itself."""
-        first = self._seats[0]
+        first = self._sources[0]
         return obstacle(self._options, self._lean, first.env.transform.cast.device) or plan(
             first.env, None, output_keys(first.policy)
         )
@@ -82,26 +84,26 @@ class WorkersCollector(CurrentCollector):
     def _launch(self, is_first: bool = False) -> None:
         """Start workers, each with a seed of its own that `torch.manual_seed` decides, unless its function sets one."""
         policy, updates, self._layout = self.policy, self._updates(), self._current_layout()
-        sources = [(seat.env.owner, seat.function) for seat in self._seats]
-        recipes = {source: EnvRecipe.of(*source, self._is_as_in_torchrl) for source in dict.fromkeys(sources)}
+        makers = [(source.env.owner, source.function) for source in self._sources]
+        recipes = {maker: EnvRecipe.of(*maker, self._is_as_in_torchrl) for maker in dict.fromkeys(makers)}
         statistics = {env: followed.statistics() for env, followed in self._followed.items()}
-        feeds = [
-            Feed(
+        settings = [
+            WorkerSettings(
                 first=updates[leader],
-                statistics=statistics[seat.env],
-                is_alike=seat.function is self._functions[seat.env],
+                statistics=statistics[source.env],
+                is_alike=source.function is self._functions[source.env],
                 seed=seed,
-                keeps_seed=is_first and seat.function is not None,
+                keeps_seed=is_first and source.function is not None,
                 file=self._file_for(leader),
                 lean=self._lean,
             )
-            for seat, leader, seed in zip(
-                self._seats, self._leaders, torch.randint(2**31, [len(sources)]).tolist(), strict=True
+            for source, leader, seed in zip(
+                self._sources, self._leaders, torch.randint(2**31, [len(makers)]).tolist(), strict=True
             )
         ]
         try:
             self._launching = True
-            self._start_workers([recipes[source] for source in sources], feeds, dict(self._options))
+            self._start_workers([recipes[maker] for maker in makers], settings, dict(self._options))
             self._running = True
         finally:
             self._launching, self.policy = False, policy  # TorchRL has put its own there.
@@ -139,7 +141,7 @@ class WorkersCollector(CurrentCollector):
         policies, changes = self._policies(), {env: each.changes() for env, each in self._followed.items()}
         updates = {}
         for leader, sender in self._senders.items():
-            twins = twins_of((env := self._seats[leader].env).owner)
+            twins = twins_of((env := self._sources[leader].env).owner)
             twins.add_copies_in(policies[leader], env.owner)
             twins.follow()
             packed = sender.pack((policies[leader], twins.leaves()))
@@ -204,7 +206,7 @@ class WorkersCollector(CurrentCollector):
         return {index: version if self._tracks_versions else None for index, version in enumerate(self._versions)}
 
     def increment_version(self) -> None:
-        self._count_update(range(len(self._seats)))
+        self._count_update(range(len(self._sources)))
 
     def _count_update(self, workers: Sequence[int]) -> None:
         self._versions = [version + (index in workers) for index, version in enumerate(self._versions)]
@@ -215,13 +217,13 @@ class WorkersCollector(CurrentCollector):
     def _load_counters(self, state: dict[str, Any]) -> None:
         self._loads += 1
         if isinstance(version := state.get("policy_version"), int):
-            self._versions = [version] * len(self._seats)
+            self._versions = [version] * len(self._sources)
 
     def _policies(self) -> list[Any]:
-        return [self.policy if seat.policy is self._seats[0].policy else seat.policy for seat in self._seats]
+        return [self.policy if source.policy is self._sources[0].policy else source.policy for source in self._sources]
 
     def _envs(self) -> list[ActingEnv]:
-        return [seat.env for seat in self._seats]
+        return [source.env for source in self._sources]
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(

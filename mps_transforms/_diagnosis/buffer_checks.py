@@ -11,10 +11,10 @@ from torchrl.envs import DeviceCastTransform
 
 from .. import _upstream
 from .._buffers.ready import Ready
+from .._transfer.layers import flatten
 from .._transfer.tensors import MAX_ELEMENTS, NARROW
 from .._transfer.trees import Path, key_of, tensor_leaves
 from .._transforms.casts import DeviceCast
-from .._transforms.stack import flatten
 from .preserve import preserved
 from .report import SEE_TRACEBACK, Finding, listed
 

@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.collectors import Collector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._builder.simulator import StandIn, is_misplaced, make_env
+from .._builder.simulator import is_misplaced, make_env
 from .._lean.plan import describe, plan
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
+from .._transfer.layers import StandIn
+from .._transfer.specs import wide_keys
 from .._transforms.casts import DeviceCast
 from . import stack_checks
 from .advice import advise
@@ -22,6 +25,7 @@ from .buffer_checks import check_buffer
 from .env_checks import failure, try_env
 from .policy_checks import check_policy
 from .preserve import close, preserved, preserved_env, preserved_random_state
+from .reasons import Call, Move, Write, reason_for
 from .report import Finding, Report, listed
 
 
@@ -41,7 +45,7 @@ def diagnose(
         replay_buffer: A replay buffer for the env's data.
 
     Returns:
-        A report with `ok`, `findings`, `path` and `advice`. Each finding has `kind`, `where`, `cause`, `repair`
+        A report with `ok`, `findings`, `path`, `switch` and `advice`. Each finding has `kind`, `where`, `cause`, `repair`
         and `error`.
     """
     if policy is not None and not callable(policy):
@@ -58,9 +62,10 @@ def diagnose(
 
     with preserved_random_state(), contextlib.ExitStack() as undo:
         built = data = None
-        path = ""
+        path, switch = "", list[str]()
         try:
-            built = _build(env, undo)
+            given = _build(env, undo)
+            built = given.bridge if isinstance(given, StandIn) else given
             data = _check_env(built, name == "mps", ready, findings, undo)
         except Exception as error:
             findings.append(failure("build" if built is None else "start", error, ready))
@@ -69,9 +74,23 @@ def diagnose(
                 findings += check_policy(policy, built, data, learner if device else None, name == "mps")
         if built is not None and data is not None:
             path = f"make_collector takes {describe(plan(built, None, getattr(policy, 'out_keys', ())))}."
+            switch += _under_the_switch(given, policy, replay_buffer, data)
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, data, name)
-    return Report(findings, path, [] if name == "cpu" else list(advise(policy)))
+    return Report(findings, path, [] if name == "cpu" else list(advise(policy)), switch if name == "mps" else [])
+
+
+def _under_the_switch(env: EnvBase, policy: Any, buffer: ReplayBuffer | None, data: Any) -> Iterator[str]:
+    """What becomes of each object in a program that puts it on `mps`."""
+    collector = Call(Collector, (), {"create_env_fn": env, "policy": policy, "frames_per_batch": 1, "device": "mps"})
+    events: dict[str, Any] = {"env": Move(env), "collector": collector}
+    if buffer is not None:
+        events["replay buffer"] = Write(buffer, data, "add", comes_from_mps=True)
+    for kind, event in events.items():
+        if (reason := reason_for(event)) is None:
+            yield f"The switch leaves the {kind} stock, and narrows its float64."
+        else:
+            yield f"The switch takes the {kind} over, because {reason.value}."
 
 
 def _check_machine(device: DeviceLike | None) -> tuple[torch.device | None, list[Finding]]:
@@ -87,7 +106,7 @@ def _build(source: Any, undo: contextlib.ExitStack) -> EnvBase:
     """As `make_env`, which would mend a function's float64 simulator."""
     is_function = callable(source) and not isinstance(source, EnvBase | Transform)
     made = source() if is_function else source
-    env = made.bridge if isinstance(made, StandIn) else make_env(made)
+    env = made if isinstance(made, StandIn) else make_env(made)
     if is_function or isinstance(source, str):
         undo.callback(close, env)
     return env
@@ -127,9 +146,9 @@ def _check_env(
 
 
 def _check_declared(env: EnvBase, moved: EnvBase, ready: str) -> Iterator[Finding]:
-    if keys := stack_checks.all_wide_keys(env):
+    if keys := wide_keys(env):
         yield Finding("float64", listed(keys), "The env's spec is float64, which MPS lacks.", ready)
-    elif keys := stack_checks.all_wide_keys(moved):
+    elif keys := wide_keys(moved):
         cause = (
             "The simulator's own spec is float64, which MPS lacks. A later DoubleToFloat doesn't help, because "
             "env.to('mps') and Collector(device='mps') move the simulator too."

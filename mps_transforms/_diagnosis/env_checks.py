@@ -11,11 +11,12 @@ from torch import Tensor
 from torchrl.data import Bounded, NonTensor, TensorSpec
 from torchrl.envs import Compose, EnvBase, Transform
 
+from .._transfer.device_errors import device_fault
 from .._transfer.devices import why_no_mps
+from .._transfer.specs import wide_keys
 from .._transfer.tensors import NARROW
 from .._transfer.trees import dtype_of, key_of, spec_leaves, tensor_leaves
 from .report import SEE_TRACEBACK, Finding, listed
-from .stack_checks import all_wide_keys
 
 _STEPS = 25
 _TOLERANCE = 1e-4
@@ -29,7 +30,7 @@ def failure(stage: str, error: Exception, ready: str) -> Finding:
     if "MPS" in str(error) and why_no_mps() is not None:
         repair = "# Remove device='mps' and the casts to it, so that the best device here is picked:\n" + ready
         return Finding("env-error", where, f"{cause}: it names mps, which is unavailable here.", repair, error)
-    if any(word in str(error) for word in ("MPS", "mps:", "two devices", "to be on GPU")):
+    if device_fault(error) in ("float64", "device"):
         cause += ": float64 reaches the device, or data is on two devices."
         return Finding("env-error", where, cause, ready, error)
     return Finding("env-error", where, f"{cause}, for a reason of its own.", SEE_TRACEBACK, error)
@@ -53,7 +54,7 @@ def try_env(env: EnvBase, ready: str) -> tuple[TensorDictBase | None, list[Findi
 
 
 def _check_dtypes(env: EnvBase, steps: list[TensorDictBase], ready: str) -> Iterator[Finding]:
-    declared = all_wide_keys(env)
+    declared = wide_keys(env)
     wide = [key_of(path) for data in steps for path, tensor in tensor_leaves(data).items() if tensor.dtype in NARROW]
     if keys := [key for key in wide if key not in declared]:
         cause = "The data holds float64 that no spec declares. MPS lacks float64, and DoubleToFloat goes by the specs."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import traceback
 from collections.abc import Iterator
 
@@ -11,48 +10,42 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
+from .._own_code import is_the_programs
+from .._transfer.device_errors import device_fault
 from .kernels import REFUSALS, REPAIR_WITHOUT_KERNEL
 from .policy_checks import check_policy
 from .report import Finding
 
 _HEADING = "mps-transforms found the likely cause:"
-_KNOWN = [  # The kind, a pattern of the error's text, the cause and the repair.
-    *(("refused", each.error, each.cause, each.repair) for each in REFUSALS.values()),
-    (
-        "float64",
-        r"MPS.*float64",
+_KNOWN = {  # For each kind of fault, the cause and the repair.
+    "float64": (
         "This line puts float64 on mps, which has none. NumPy arrays are float64 by default.",
         "x = x.float()  # On the CPU, before the move. For a tensordict: SafeDeviceCast('mps')(data).",
     ),
-    (
-        "no-kernel",
-        r"not currently implemented for the MPS",
-        "This line runs an operator for which PyTorch has no MPS kernel.",
-        REPAIR_WITHOUT_KERNEL,
-    ),
-    (
-        "device",
-        r"(?i)mps.*\bcpu\b|\bcpu\b.*(mps|to be on GPU)|mps:0 device type tensor to numpy|allocated on MPS",
+    "no-kernel": ("This line runs an operator for which PyTorch has no MPS kernel.", REPAIR_WITHOUT_KERNEL),
+    "device": (
         "This line mixes tensors on mps with tensors or arrays on the CPU.",
         "x = x.to(y.device)  # Or x.cpu(), for NumPy. The state of an env's transforms is on the CPU.",
     ),
-    (
-        "cuda",
-        r"not compiled with CUDA|Cannot initialize CUDA|no NVIDIA driver|No CUDA GPUs",
+    "cuda": (
         "This line calls CUDA, which a Mac doesn't have.",
         "device = torch.device('mps')  # And torch.accelerator in place of torch.cuda.",
     ),
-]
+}
 
 
 def add_note(error: BaseException) -> str | None:
     """Add to `error` what is known of its cause, once, and return that."""
     if any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ())):
         return None
-    known = next((each for each in _KNOWN if re.search(each[1], str(error))), None)
-    if known is None or not isinstance(error, Exception):
+    if not isinstance(error, Exception):
         return None
-    kind, _, cause, repair = known
+    if refusal := next((each for each in REFUSALS.values() if each.error in str(error)), None):
+        kind, cause, repair = "refused", refusal.cause, refusal.repair
+    elif kind := device_fault(error) or "":
+        cause, repair = _KNOWN[kind]
+    else:
+        return None
     findings = list(_in_the_policy(error)) or [Finding(kind, _users_line(error), cause, repair)]
     error.add_note(note := "\n".join([_HEADING, *map(str, findings)]))
     return note
@@ -71,5 +64,7 @@ def _in_the_policy(error: Exception) -> Iterator[Finding]:
 
 def _users_line(error: Exception) -> str:
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    own = [each for each in frames if not re.search(r"site-packages|mps_transforms|^<", each[0].f_code.co_filename)]
+    own = [
+        each for each in frames if is_the_programs(each[0].f_globals.get("__name__", ""), each[0].f_code.co_filename)
+    ]
     return next((f"{frame.f_code.co_filename}:{line}" for frame, line in reversed(own or frames)), "the program")

@@ -17,14 +17,14 @@ from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from .. import _upstream
-from .._builder.policy_inputs import input_keys, missing_inputs
-from .._builder.simulator import unwrap
+from .._builder.policy_inputs import input_keys, missed_inputs, missing_inputs
 from .._transfer.devices import CPU
+from .._transfer.layers import unwrap
 from .._transfer.tensors import NARROW
 from .._transfer.trees import is_under, key_of, spec_keys, spec_leaves, tensor_leaves
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
-from .hooks import Observer, without_autograd
 from .kernels import REFUSALS, Refusal, operators_without_mps_kernel, repair_without_kernel
+from .observer import Observer, without_autograd
 from .preserve import tensors_and_specs, walk
 from .report import SEE_TRACEBACK, Finding, listed
 
@@ -112,11 +112,12 @@ def check_policy(
     trial.error = raised
     findings: list[Finding] = []
     if env is not None and data is not None:
-        findings += _check_inputs(policy, env, data, device if weights else None)
-        if not any(finding.kind == "missing-input" for finding in findings):
-            trial.run(policy, env, SafeDeviceCast(acting.home)(data.clone()), weights)
-            if for_mps:
-                acting.run(policy, env, SafeDeviceCast(acting.home)(data))
+        trial.run(policy, env, SafeDeviceCast(acting.home)(data.clone()), weights)
+        findings += _check_inputs(policy, env, data, device if weights else None, trial.error)
+        if any(finding.kind == "missing-input" for finding in findings):
+            trial = _Trial()
+        elif for_mps:
+            acting.run(policy, env, SafeDeviceCast(acting.home)(data))
     lacking = re.findall(r"aten::(\w+)", str(trial.error))[:1] if isinstance(trial.error, NotImplementedError) else []
     for where, refusal in acting.refused:
         raised_here = trial.error if refusal.error in str(trial.error) else None
@@ -154,9 +155,12 @@ def check_policy(
         yield Finding("no-kernel", f"aten::{name}", cause, repair_without_kernel(name), None if error else trial.error)
 
 
-def _check_inputs(policy: Any, env: EnvBase, data: TensorDictBase, device: torch.device | None) -> Iterator[Finding]:
+def _check_inputs(
+    policy: Any, env: EnvBase, data: TensorDictBase, device: torch.device | None, error: Exception | None
+) -> Iterator[Finding]:
     declared = input_keys(policy, env)
-    if missing := [key for key in missing_inputs(policy, declared) if key not in data.keys(True)]:
+    missing = [key for key in missing_inputs(policy, declared) if key not in data.keys(True)]
+    if error is not None and missing and missed_inputs(policy, env, error):
         known = spec_keys(env.observation_spec)
         cause = f"The policy reads this, and the env's observations are {listed(known)}."
         yield Finding("missing-input", listed(missing), cause, _supply(policy, missing, known))

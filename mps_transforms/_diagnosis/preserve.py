@@ -18,11 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.object_graph import MEMBERS, base_of, entries, fill
+from .._acting.object_graph import MEMBERS, base_of, entries, fill, variables_of
+from .._transfer.layers import layers
 
 
 def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -71,15 +72,15 @@ def preserved(*roots: Any) -> Iterator[None]:
 def preserved_env(env: EnvBase) -> Iterator[None]:
     """After the block, the transforms of `env` and of its members are as they were. Its episode is not."""
     with contextlib.ExitStack() as undo:
-        while isinstance(env, TransformedEnv):
-            undo.callback(env.empty_cache)
-            undo.enter_context(preserved(env.transform))
-            env = env.base_env
+        *wrappers, env = layers(env)
+        for wrapper in wrappers:
+            undo.callback(wrapper.empty_cache)
+            undo.enter_context(preserved(wrapper.transform))
         if isinstance(env, BatchedEnvBase):
             if env.is_closed:
                 undo.callback(close, env)
             undo.callback(_restore_members, env, copy.deepcopy(env.state_dict()))
-        elif _upstream.wraps_a_library(env):
+        elif _upstream.wraps_a_library(type(env)):
             for name in ("np_random", "obs_rms", "return_rms"):  # Gymnasium's seed, and its own normalisers.
                 with contextlib.suppress(AttributeError):
                     undo.enter_context(preserved(env.get_wrapper_attr(name)))
@@ -108,11 +109,9 @@ def close(env: EnvBase) -> None:
 
 def _children(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     if inspect.isfunction(node):  # A policy that is a function keeps its networks in a closure or in globals.
-        with contextlib.suppress(ValueError):
-            variables = inspect.getclosurevars(node)
-            for label, value in {**variables.globals, **variables.nonlocals}.items():
-                if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
-                    yield label, value
+        for label, value in variables_of(node):
+            if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
+                yield label, value
     if isinstance(node, types.MethodType | functools.partial):
         parts = ("__self__",) if isinstance(node, types.MethodType) else ("func", "args", "keywords")
         yield from ((f"{name}.{part}", getattr(node, part)) for part in parts)

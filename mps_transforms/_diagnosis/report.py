@@ -47,11 +47,13 @@ class Report:
         findings: The faults, each cause before its consequences.
         path: Which loop `make_collector` takes for the env and the policy, and why. Empty if the env fails.
         advice: What works, but makes a learner on the device wait. It leaves `ok` as it is.
+        switch: Whether the switch takes the env, its collector and the buffer over on `mps`, and why.
     """
 
     findings: list[Finding]
     path: str = ""
     advice: list[Finding] = dataclasses.field(default_factory=list)
+    switch: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -61,11 +63,11 @@ class Report:
     def __repr__(self) -> str:
         numbered = (f"{number}. {each}" for number, each in enumerate(self.findings, 1))
         advice = (f"For speed: {each}" for each in self.advice)
-        return "\n\n".join(filter(None, [self._title(), *numbered, self.path, *advice]))
+        return "\n\n".join(filter(None, [self._title(), *numbered, self.path, "\n".join(self.switch), *advice]))
 
     def _repr_html_(self) -> str:
         items = "".join(f"<li>{_as_html(each)}</li>" for each in self.findings)
-        path = self.path and f"<p>{html.escape(self.path)}</p>"
+        path = "".join(f"<p>{html.escape(line)}</p>" for line in (self.path, *self.switch) if line)
         advice = "".join(f"<div>For speed: {_as_html(each)}</div>" for each in self.advice)
         return f"<div><p><b>{self._title()}</b></p><ol>{items}</ol>{path}{advice}</div>"
 

@@ -10,19 +10,18 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 from torchrl import envs
-from torchrl.data import TensorSpec
-from torchrl.envs import DeviceCastTransform, EnvBase, Transform, TransformedEnv
+from torchrl.envs import DeviceCastTransform, EnvBase, Transform
 
 from .._builder.normalize import NORMALISERS
 from .._builder.ordering import narrows
 from .._transfer.devices import CPU
+from .._transfer.layers import flatten, layers
+from .._transfer.specs import wide_keys
 from .._transfer.tensors import NARROW, conform
-from .._transfer.trees import dtype_of, key_of, spec_leaves
 from .._transforms.calibration import Moments, measure
 from .._transforms.casts import DeviceCast
 from .._transforms.images import image_dims
 from .._transforms.norm import OUTLIER, ObservationNorm
-from .._transforms.stack import flatten
 from .preserve import tensors_and_specs, walk
 from .report import Finding, listed
 
@@ -35,21 +34,12 @@ _FEWEST_LEVELS = 8  # A feature is flat when its deviation spans fewer float32 v
 
 def take_apart(env: EnvBase, name: str = "env") -> tuple[EnvBase, Stack]:
     """The simulator inside `env`, and the transforms around it."""
-    if not isinstance(env, TransformedEnv):
-        return env, {}
-    simulator, stack = take_apart(env.base_env, f"{name}.base_env")
-    names = {id(node): path.replace(".transforms[", "[") for path, node in walk(env.transform, f"{name}.transform")}
-    return simulator, stack | {names[id(transform)]: transform for transform in flatten(env.transform)}
-
-
-def wide_keys(*specs: TensorSpec) -> list[NestedKey]:
-    """The keys that `specs` declare in a dtype that MPS lacks."""
-    return [key_of(path) for spec in specs for path, leaf in spec_leaves(spec) if dtype_of(leaf) in NARROW]
-
-
-def all_wide_keys(env: EnvBase) -> list[NestedKey]:
-    """`wide_keys` of all that `env` gives and takes."""
-    return wide_keys(*env.output_spec.values(), *env.input_spec.values())
+    (*wrappers, simulator), stack = layers(env), Stack()
+    for depth, wrapper in reversed(list(enumerate(wrappers))):
+        paths = walk(wrapper.transform, f"{name}{'.base_env' * depth}.transform")
+        names = {id(node): path.replace(".transforms[", "[") for path, node in paths}
+        stack |= {names[id(transform)]: transform for transform in flatten(wrapper.transform)}
+    return simulator, stack
 
 
 def stand_in_statistics(stack: Stack) -> Stack:
@@ -68,7 +58,7 @@ def check_order(stack: Stack, pending: Stack, ready: str) -> Iterator[Finding]:
     for name, transform in stack.items():
         if isinstance(transform, DeviceCastTransform) and transform.device.type == "mps":
             moved = transform.in_keys
-            if keys := [key for key in all_wide_keys(transform.parent) if not moved or key in moved]:
+            if keys := [key for key in wide_keys(transform.parent) if not moved or key in moved]:
                 cause = f"{name} moves {listed(keys)} to mps while still float64, which MPS lacks. Narrow first."
                 yield Finding("order", name, cause, ready)
         if isinstance(transform, DeviceCastTransform | DeviceCast):
@@ -133,7 +123,7 @@ def check_precision(env: EnvBase, stack: Stack, pending: Stack, ready: str) -> I
     """Float32 keeps the variation of each observation, at the point where it is or would be narrowed."""
     source = next((transform.parent for transform in stack.values() if narrows(transform)), env)
     unknown = {key for norm in pending.values() for key in norm.out_keys}
-    keys = [key for key in dict.fromkeys(wide_keys(source.observation_spec)) if key not in unknown]
+    keys = [key for key in wide_keys(source.observation_spec) if key not in unknown]
     for key, (mean, std) in _moments(source, keys).items():
         # A cosine or a quaternion at rest is near 1 and all but constant, and nothing is lost there.
         flat = (mean.abs() > 2) & (std < _FEWEST_LEVELS * torch.finfo(torch.float32).eps * mean.abs())

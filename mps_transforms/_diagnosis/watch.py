@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import linecache
-import sysconfig
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,16 +12,16 @@ from typing import Any
 
 import torch
 
-from . import hooks
+from .._own_code import is_the_programs
+from . import observer
 
 _SHOWN = 10
-_PACKAGE = __name__.partition(".")[0]
-# The host can't go on until it has read the result's shape, or a Python value.
+# Python can't go on until it has read the result's shape, or a Python value.
 _WAITING = {"nonzero", "masked_select", "repeat_interleave", "bincount", "equal"}
 _WAITING |= {"_unique", "_unique2", "unique_consecutive", "unique_dim"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Frames that only pass a call on, and so explain nothing.
-_PLUMBING: tuple[str, ...] = (__name__, hooks.__name__, "contextlib", "torch._", "torch.utils._device")
+_PLUMBING: tuple[str, ...] = (__name__, observer.__name__, "contextlib", "torch._", "torch.utils._device")
 _PLUMBING += ("torch.mps", "torch.cuda", "torch.accelerator")
 
 
@@ -49,7 +47,7 @@ class Transfers(_Counts):
     """What a `watch_transfers` block has cost so far. Print it to see the lines that cost the most waits.
 
     Attributes:
-        waits: Times that the host waited for the device.
+        waits: Times that Python waited for the device.
         uploads: Copies from the CPU to the device.
         downloads: Copies from the device to the CPU, `.item()` included.
         bytes_up: Bytes that the uploads wrote.
@@ -103,11 +101,11 @@ def watch_transfers() -> Iterator[Transfers]:
         (1, 1, 2)
     """
     counter = _Counter()
-    with hooks.observing(counter):
+    with observer.observing(counter):
         yield counter.seen
 
 
-class _Counter(hooks.Observer):
+class _Counter(observer.Observer):
     def __init__(self) -> None:
         super().__init__()
         self.script = next(self.frames()).f_code.co_filename  # It is the user's, even when it is installed.
@@ -159,7 +157,7 @@ class _Counter(hooks.Observer):
         below = []
         for frame in self.frames():
             file = frame.f_code.co_filename
-            if file == self.script or not _is_library(_module(frame), file):
+            if file == self.script or is_the_programs(_module(frame), file):
                 break
             below.append(frame)
         # TorchRL's reason for a copy says more than the line of tensordict or PyTorch that makes it.
@@ -168,7 +166,7 @@ class _Counter(hooks.Observer):
 
     def frames(self) -> Iterator[FrameType]:
         # Autograd's thread works for a caller that is blocked in backward(), so its stack goes on there.
-        caller = hooks.frame_of(self.thread) if threading.get_ident() != self.thread else None
+        caller = observer.frame_of(self.thread) if threading.get_ident() != self.thread else None
         for frame in (inspect.currentframe(), caller):
             while frame is not None:
                 if not _module(frame).startswith(_PLUMBING):
@@ -182,12 +180,3 @@ def _on_device(value: Any) -> bool:
 
 def _module(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_library(module: str, file: str) -> bool:
-    return (
-        module.partition(".")[0] in ("torch", "tensordict", "torchrl", _PACKAGE)  # Editable installs lie anywhere.
-        or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-        or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-    )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tensordict import NestedKey
 from torchrl.envs import EnvBase, SerialEnv
 
-from .._builder.simulator import unwrap
+from .._transfer.layers import unwrap
 from .._transfer.users_code import is_stock, is_stock_pytorch
 from .loop import steers_the_env
 from .recording import Recordings

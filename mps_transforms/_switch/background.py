@@ -11,21 +11,22 @@ from torchrl.collectors import AsyncBatchedCollector, Evaluator
 from torchrl.envs import EnvBase
 
 from .. import _upstream
-from .._acting.mentions import code_mentions_mps
 from .._acting.shipping import dumps
 from .._acting.thread_copy import ThreadCopy, needs_a_copy
 from .._builder.mps_ready import mps_ready
-from .._builder.simulator import DevicesMeanCPU, OnHost, host_of
+from .._builder.simulator import DevicesMeanCPU, OnCPU, on_cpu
+from .._collector.arguments import DEVICES
 from .._collector.delivery import Delivery
 from .._collector.policy import materialize
 from .._collector.weights import load_weights, requested_updates
+from .._diagnosis.reasons import Call, needs_the_device, reason_for
+from .._hook import Hook
 from .._transfer.devices import CPU, resolve_device
+from .._transfer.layers import host_of
 from .._transfer.mixing import mixed
 from .._transfer.simulator_side import home_of
-from .collectors import DEVICES, asks_for_mps, device_of_env
-from .envs import on_host
-from .hook import Hook
-from .record import record
+from .collectors import device_of_env
+from .log import log
 
 
 def hooks() -> Iterator[Hook]:
@@ -86,14 +87,15 @@ def _construct_evaluator(
     stock: Callable[..., None], evaluator: Any, env: Any, policy: Any = None, **options: Any
 ) -> None:
     for_collector = options.get("collector_kwargs") or {}
-    if not asks_for_mps(for_collector | options | {"create_env_fn": env, "policy": policy}):
+    named = for_collector | options | {"create_env_fn": env, "policy": policy}
+    if (reason := reason_for(Call(Evaluator, (), named))) is None:
         return stock(evaluator, env, policy, **options)
-    record.note("evaluator", evaluator)
+    log.note("evaluator", evaluator, reason)
     on_the_cpu = {"device": CPU, "collector_kwargs": {k: v for k, v in for_collector.items() if k not in DEVICES}}
     factory = options.pop("policy_factory", None)
     if options.get("backend", "thread") != "thread" or options.get("weight_sync_schemes"):
         shipped = factory and _Shipped(dumps(factory, "policy factory"))
-        made = env if isinstance(env, EnvBase) else _Shipped(dumps(OnHost(env), "env function"))
+        made = env if isinstance(env, EnvBase) else _Shipped(dumps(OnCPU(env), "env function"))
         return stock(evaluator, made, policy, policy_factory=shipped, **options | on_the_cpu)
 
     env = env if isinstance(env, EnvBase) else env()
@@ -103,7 +105,7 @@ def _construct_evaluator(
     if can_leave := home_of(host.base_env if hasattr(host, "base_env") else host) == CPU:
         materialize(policy, host)
         acting = copy.read(policy)() if needs_a_copy(policy) else policy
-    if not can_leave or code_mentions_mps(acting):
+    if not can_leave or needs_the_device(acting):
         evaluator.__class__ = mixed(type(evaluator), _InTheForeground)
         return stock(evaluator, env, policy, **options)
     stock(evaluator, host, acting, **options | on_the_cpu)
@@ -119,16 +121,17 @@ def _construct_evaluator(
 def _construct_batched(stock: Callable[..., None], collector: Any, create_env_fn: Any, **options: Any) -> None:
     config = options.get("device_config")
     devices = {name: getattr(config, name, None) or options.get(name) for name in DEVICES}
-    if not asks_for_mps(options | devices | {"create_env_fn": create_env_fn}):
+    named = options | devices | {"create_env_fn": create_env_fn}
+    if (reason := reason_for(Call(AsyncBatchedCollector, (), named))) is None:
         return stock(collector, create_env_fn, **options)
-    record.note("collector", collector)
+    log.note("collector", collector, reason)
     if options.get("replay_buffer") is None:
-        named = devices["storing_device"] or devices["env_device"] or device_of_env(create_env_fn[0], options)
-        options["postproc"] = Delivery(resolve_device(named), options.get("postproc"))
+        device = devices["storing_device"] or devices["env_device"] or device_of_env(create_env_fn[0], options)
+        options["postproc"] = Delivery(resolve_device(device), options.get("postproc"))
     if (factory := options.get("policy_factory")) is not None:
         options["policy_factory"] = _Shipped(dumps(factory, "policy factory"))
     elif needs_a_copy(policy := options.get("policy")):
         collector.__class__ = mixed(type(collector), _FollowingCollector)
         collector.followed, collector.copy = policy, ThreadCopy()
         options["policy"] = collector.copy.read(policy)()
-    return stock(collector, list(map(on_host, create_env_fn)), **options | {"device": None, "device_config": None})
+    return stock(collector, on_cpu(create_env_fn), **options | {"device": None, "device_config": None})

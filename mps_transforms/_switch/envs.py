@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import copy
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,17 +12,21 @@ from torchrl.envs import DeviceCastTransform, EnvBase, EnvCreator, EnvMetaData, 
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.loan import uses_device
-from .._acting.mentions import code_mentions_mps, holds_mps, is_mps
-from .._acting.object_graph import methods_of
+from .._acting.mentions import code_mentions_mps, mentions_mps
 from .._builder.adoption import place
-from .._builder.simulator import OnHost, host_of
+from .._builder.simulator import has_members_on_the_device, on_cpu, settle
 from .._builder.stepping import CastEnv
-from .._transfer.devices import CPU, resolve_device
+from .._diagnosis.reasons import Call, Move, Reason, asked_device, needs_the_device, reason_for
+from .._hook import Hook, overriding
+from .._transfer.devices import CPU, is_mps, resolve_device
+from .._transfer.layers import flatten, host_of, layers
+from .._transfer.narrowing import narrowing
+from .._transfer.pytrees import brought_down
+from .._transfer.simulator_side import home_of
 from .._transfer.users_code import is_users
-from .._transforms.stack import flatten
+from .._transforms.stack import env_of
 from .face import Face, give_face, take_face_off, with_face
-from .hook import Hook, overriding
+from .stock_envs import narrowed
 
 _members: contextvars.ContextVar[list[torch.device]] = contextvars.ContextVar("members")
 """While a batched env is made, the devices of the faces that it has asked for their specs."""
@@ -32,62 +35,64 @@ _members: contextvars.ContextVar[list[torch.device]] = contextvars.ContextVar("m
 def hooks() -> Iterator[Hook]:
     yield from (Hook(meta, "__call__", _construct) for meta in overriding(type(EnvBase), "__call__"))
     yield from (Hook(cls, "to", _to) for cls in overriding(EnvBase, "to"))
+    yield from (Hook(cls, "set_extra_state", _load) for cls in overriding(Transform, "set_extra_state"))
     yield Hook(EnvMetaData, "metadata_from_env", _describe)
     yield Hook(EnvCreator, "init_", _try_creator)
     yield Hook(TransformedEnv, "append_transform", _add_transform)
     yield Hook(TransformedEnv, "insert_transform", _add_transform)
 
 
-def asked_device(function: Any) -> torch.device | None:
-    """The device of the face that an `EnvCreator` makes."""
-    return getattr(function.meta_data, "asked_device", None) if isinstance(function, EnvCreator) else None
-
-
-def on_host(function: Any) -> Any:
-    """An env, or a function that makes one, on the CPU. A creator still shares its transforms' state."""
-    if isinstance(function, EnvCreator):
-        (function := copy.copy(function)).create_env_fn = OnHost(function.create_env_fn)
-        return function
-    return host_of(function) if isinstance(function, EnvBase) else OnHost(function)
-
-
 def _construct(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-    if issubclass(cls, CastEnv):
+    if issubclass(cls, CastEnv) or torch.get_default_device() != CPU:
         return stock(cls, *args, **kwargs)
     if cls is TransformedEnv:
         return _transformed(stock, *args, **kwargs)
-    if is_users(cls) and not any(map(is_mps, args)):
-        default = inspect.signature(cls.__init__).parameters.get("device")
-        kwargs = ({"device": default.default} if default and is_mps(default.default) and not args else {}) | kwargs
-    asked = any(map(is_mps, (*args, *kwargs.values())))
+    named = _default_device(cls, args) | kwargs
+    reason = reason_for(Call(cls, args, named))
     if issubclass(cls, BatchedEnvBase):
-        return _batched(stock, cls, asked, args, kwargs)
-    if not asked or holds_mps([args, kwargs]):
-        return stock(cls, *args, **kwargs)
-    host = stock(cls, *map(_as_cpu, args), **{name: _as_cpu(value) for name, value in kwargs.items()})
-    return stock(cls, *args, **kwargs) if _needs_the_device(host) else with_face(host, resolve_device("mps"))
+        return _batched(stock, cls, reason is not None, args, named)
+    if reason is not None:
+        host = stock(cls, *map(_as_cpu, args), **{name: _as_cpu(value) for name, value in named.items()})
+        return with_face(host, resolve_device("mps"), reason=reason)
+    given = (*args, *named.values())
+    if any(is_mps(asked_device(each) or each) for each in given) or (is_users(cls) and _may_name_mps(cls, given)):
+        return narrowed(narrowing(stock, cls, *args, **kwargs))
+    return stock(cls, *args, **kwargs)
+
+
+def _default_device(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
+    default = inspect.signature(cls.__init__).parameters.get("device") if is_users(cls) and not args else None
+    return {"device": default.default} if default and is_mps(default.default) else {}
+
+
+def _may_name_mps(cls: type, given: Any) -> bool:
+    return code_mentions_mps(cls.__init__) or mentions_mps(given)
 
 
 def _batched(stock: Callable[..., Any], cls: type, asked: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Whether its members are on the device shows only as TorchRL builds one for its specs."""
     devices: list[torch.device] = []
     token = _members.set(devices)
     try:
         batch = stock(cls, *args, **{name: _as_cpu(value) for name, value in kwargs.items()})
     finally:
         _members.reset(token)
-    if isinstance(batch, BatchedEnvBase) and not isinstance(batch, Face):
-        devices += filter(None, map(asked_device, batch.create_env_fn))
-        if devices and not vars(batch).get("members_on_host"):
-            hosted = {function: on_host(function) for function in batch.create_env_fn}
-            vars(batch).update(create_env_fn=list(map(hosted.get, batch.create_env_fn)), members_on_host=True)
-    follows_members = devices and kwargs.get("device") is None and not isinstance(batch, Face)
-    return with_face(host_of(batch), resolve_device("mps")) if asked or follows_members else batch
+    if isinstance(batch, Face) or not isinstance(batch, BatchedEnvBase):
+        return batch.to("mps") if asked else batch
+    if reason_for(Move(batch)) is None:
+        return narrowing(batch.to, "mps") if asked else batch
+    if has_members_on_the_device(batch):
+        devices, batch = [resolve_device("mps")], settle(batch)
+    elif devices or (devices := list(filter(is_mps, map(asked_device, batch.create_env_fn)))):
+        batch.create_env_fn = on_cpu(batch.create_env_fn)
+    is_on_mps = asked or (devices and kwargs.get("device") is None)
+    return with_face(batch, resolve_device("mps"), reason=Reason.BATCH) if is_on_mps else batch
 
 
 def _describe(stock: Callable[..., Any], env: EnvBase) -> EnvMetaData:
     """Members of a batch run on the CPU, so their specs are the host's."""
     described = stock(host_of(env))
-    if isinstance(env, Face) and is_mps(env.device):
+    if isinstance(env, Face):
         described.asked_device = env.device
         _members.get([]).append(env.device)
     return described
@@ -102,52 +107,53 @@ def _try_creator(stock: Callable[..., Any], creator: EnvCreator) -> EnvCreator:
 
 def _transformed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     options = dict(zip(("base_env", "transform", "cache_specs"), args, strict=False)) | kwargs
-    base: Any = options.get("base_env")
-    transform, named = options.get("transform"), options.get("device")
-    is_face = isinstance(base, Face)
-    on_mps = is_mps(named or (base.device if is_face else None))
-    if not (on_mps or _casts_to_mps(transform)) or isinstance(base, CastEnv) or _needs_the_device(host_of(base)):
+    base, transform, named = options.get("base_env"), options.get("transform"), options.get("device")
+    if not isinstance(base, EnvBase) or isinstance(base, CastEnv):
         return stock(TransformedEnv, *args, **kwargs)
-    if _works_on_the_device(transform):
+    if not (is_mps(named or base.device) or _casts_to_mps(transform)):
         return stock(TransformedEnv, *args, **kwargs)
+    if (reason := reason_for(Move(base))) is None or needs_the_device(transform):
+        return narrowed(narrowing(stock, TransformedEnv, *args, **kwargs))
     device = resolve_device("mps")
+    if is_mps(named) and device != CPU:
+        give_face(base, device, reason)
     _idle_casts(transform)
     host = stock(TransformedEnv, **options | {"base_env": host_of(base), "device": None})
-    if is_face and host.base_env is not host_of(base):  # TorchRL has merged the two stacks.
+    if host.base_env is not host_of(base):  # TorchRL has merged the two stacks.
         base = base.base_env
-    return with_face(host, device, base if isinstance(base, Face) else None)
+    return with_face(host, device, base if isinstance(base, Face) else None, reason)
 
 
 def _to(stock: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any) -> EnvBase:
-    asked = any(map(is_mps, (*args, *kwargs.values())))
-    if asked and not is_mps(env.device) and (device := resolve_device("mps")) != CPU and not _needs_the_device(env):
-        give_face(env, device)
+    if not any(map(is_mps, (*args, *kwargs.values()))) or (device := resolve_device("mps")) == CPU:
+        return stock(env, *args, **kwargs)
+    if torch.get_default_device() == CPU and (reason := reason_for(Move(env))) is not None:
+        give_face(env, device, reason)
         return env
-    if asked and isinstance(env, TransformedEnv):
+    if isinstance(env, TransformedEnv) and reason_for(Move(layers(env)[-1])) is not None:
         _ready_for_the_device(env.transform)
-    return stock(env, *args, **kwargs)
+    return narrowed(narrowing(stock, env, *args, **kwargs))
 
 
 def _add_transform(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: Any) -> EnvBase:
     transform = kwargs.get("transform") or args[-1]
-    if _works_on_the_device(transform):
-        if isinstance(env, Face) and is_mps(env.device):
-            _move_stack(env)
-    elif _casts_to_mps(transform) and isinstance(env.to("mps"), Face):
+    if _casts_to_mps(transform) and not needs_the_device(transform) and isinstance(env.to("mps"), Face):
         _idle_casts(transform)
+    elif isinstance(env, Face) and needs_the_device(transform):
+        _move_stack(env)
+    if is_mps(host_of(env).device):
+        return narrowing(stock, env, *args, **kwargs)
     stock(host_of(env), *args, **kwargs)
     return env
 
 
 def _move_stack(face: Any) -> None:
     """Leave only the simulator behind a face, and run the transforms on the device, as stock TorchRL does."""
-    host, device, base = face.host, face.device, face.base_env
-    stack, moved = host.transform, object.__new__(TransformedEnv)
-    moved.__init__(base if isinstance(base, Face) else with_face(base, device))
-    _ready_for_the_device(stack)
-    stack.reset_parent()
-    moved.transform = stack
-    take_face_off(face, moved)
+    if not isinstance(base := face.base_env, Face):
+        base = with_face(base, face.device, reason=face.reason)
+    take_face_off(face).base_env = base
+    _ready_for_the_device(face.transform)
+    face.empty_cache()
 
 
 def _ready_for_the_device(stack: Transform) -> None:
@@ -155,23 +161,10 @@ def _ready_for_the_device(stack: Transform) -> None:
         place(transform, resolve_device("mps"))
 
 
-def _needs_the_device(env: Any) -> bool:
-    """Whether `env` computes with networks or with tensors that are on the device already, as a world model does."""
-    if not isinstance(env, EnvBase):
-        return True
-    if isinstance(env, TransformedEnv):
-        return _works_on_the_device(env.transform) or _needs_the_device(host_of(env.base_env))
-    has_weights = next(env.parameters(), None) is not None
-    return has_weights or holds_mps(vars(env)) or code_mentions_mps(list(methods_of(type(env))))
-
-
-def _works_on_the_device(transform: Any) -> bool:
-    """Whether `transform` has weights, which the program may share with its learner, or the user's code on `mps`."""
-    if not isinstance(transform, Transform):
-        return code_mentions_mps(transform)
-    parts = [each.clone() for each in flatten(transform)]
-    holds_more = any(uses_device(part) for part in parts if is_users(type(part)))
-    return next(transform.parameters(), None) is not None or holds_more or code_mentions_mps(parts)
+def _load(stock: Callable[..., Any], transform: Transform, state: Any) -> Any:
+    """A running normaliser keeps the tensors that it loads, and `map_location` may have put them on the device."""
+    env = env_of(transform)
+    return stock(transform, brought_down(state) if env is not None and home_of(layers(env)[-1]) == CPU else state)
 
 
 def _casts_to_mps(transform: Any) -> list[DeviceCastTransform]:

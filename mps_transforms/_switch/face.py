@@ -1,166 +1,244 @@
-"""An env that a program has put on `mps`: all that the program built, on the CPU, behind a face on the device."""
+"""An env that the switch has taken over. The program holds its *face*, on the device; its *host* is on the CPU.
+
+The two share their attributes. The face is of the host's class, so the user's own methods run on it, with data on the
+device. Data crosses to the host at `_step` and `_reset`, and TorchRL's other methods are passed on to it.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from types import MethodType
+import weakref
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
+from torch import Tensor
+from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase, TransformedEnv
 
 from .. import _upstream
-from .._builder.pipeline import Pipeline
-from .._builder.ready_env import ReadyEnv
-from .._builder.simulator import StandIn
-from .._transfer.devices import CPU, resolve_device
+from .._diagnosis.reasons import Reason
+from .._transfer.devices import CPU, is_mps, resolve_device
+from .._transfer.layers import StandIn, host_of
 from .._transfer.mixing import mixed
+from .._transfer.pytrees import accelerator_of, brought_down, sent
 from .._transfer.twins import twins_of
-from .._transforms.casts import SafeDeviceCast
-from .record import record
+from .._transfer.users_code import is_users
+from .bridge import Bridge
+from .log import log
 
-_OWN = frozenset({"__class__", "__reduce_ex__", "host", "bridge", "to", "append_transform", "insert_transform"})
-_CROSSING = frozenset(
-    {"step", "reset", "rollout", "rand_step", "rand_action", "all_actions", "step_and_maybe_reset", "maybe_reset"}
-    | {"any_done", "step_mdp", "fake_tensordict", "check_env_specs", "specs", "_step", "_reset"}
-    | {
-        f"{whole}{part}_spec{batch}"
-        for whole in ("", "full_")
-        for part in ("input", "output", "observation", "action", "reward", "done", "state")
-        for batch in ("", "_unbatched")
-    }
+_RUN_ON_THE_FACE = frozenset(
+    {"step", "reset", "rand_step", "maybe_reset", "step_mdp", "all_actions", "check_env_specs", "auto_specs_"}
+    | {"append_transform", "insert_transform", "forward", "to", "cardinality"}
+)
+"""TorchRL's methods that only call others, and so reach the user's overrides as they do in stock TorchRL."""
+
+_ANSWERED_BY_THE_BRIDGE = (
+    *("any_done", "fake_tensordict", "_reset_proc_data", "_post_step_mdp_hooks", "_reset_on_native_autoreset"),
 )
 
 
-class _Bridge(ReadyEnv):
-    """`host` with a cast after it, and its own transforms left inside it."""
+@dataclass
+class _Behind:
+    """What only the face has."""
 
-    def __init__(self, host: EnvBase, device: torch.device) -> None:
-        super().__init__(host, Pipeline())
-        cast = [SafeDeviceCast(device)]
-        self.transform.enters_publicly = True
-        self.transform.hold(cast, cast)
+    host: EnvBase
+    device: torch.device
+    reason: Reason
+    base_env: EnvBase | None  # The face that the program has wrapped, if it has.
+    bridge: Bridge | None = None
 
-    def follow_specs(self) -> None:
-        """Forget the specs if the host has made its own again, as it does when its transforms change."""
-        specs = self.base_env.input_spec, self.base_env.output_spec
-        if any(new is not old for new, old in zip(specs, vars(self).get("followed", (None, None)), strict=True)):
-            self.empty_cache()
-            self.__dict__["followed"] = specs
 
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Drawn on the CPU, so that a seed gives the actions, and leaves the generator, as in a program on the CPU."""
-        twins_of(self).follow(on_device=False)
-        crossing, host = self.transform.cast.crossing, self.base_env
-        drawn = host.rand_action(None if tensordict is None else self.transform.inv(tensordict.exclude("next")))
-        actions = crossing.to_device(drawn.select(*host.action_keys))
-        return actions if tensordict is None else tensordict.update(actions)
+_behind: weakref.WeakKeyDictionary[Any, _Behind] = weakref.WeakKeyDictionary()
 
 
 class Face(StandIn):
-    """Data and specs are on the device, and every other attribute is the host's, `transform` and `state_dict` too.
+    """Comes before the user's class, whose `_step` and `_reset` so run on the host."""
 
-    A face is an instance of its host's class, so that the program and TorchRL treat it as they would that env.
-    """
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in _OWN:
-            return object.__getattribute__(self, name)
-        own = _own(self)
-        if own["device"] == CPU:  # It has been moved back.
-            pass
-        elif name == "device" or (name == "base_env" and own["base_env"] is not None):
-            return own[name]
-        elif name in _CROSSING:
-            return getattr(self.bridge, name)
-        value = getattr(own["host"], name)
-        return _keeping_the_face(self, value) if type(value) is MethodType else value
+    stock_class: type
 
     @property
-    def bridge(self) -> EnvBase:
-        own = _own(self)
-        if own["device"] == CPU:
-            return own["host"]
-        if own["bridge"] is None:
-            own["bridge"] = _Bridge(own["host"], own["device"])
-        own["bridge"].follow_specs()
-        return own["bridge"]
+    def host(self) -> EnvBase:
+        if (behind := _behind[self]).bridge is not None:
+            behind.bridge.follow_specs(leaves_too=True)
+        return behind.host
+
+    @property
+    def bridge(self) -> Bridge:
+        if (behind := _behind[self]).bridge is None:
+            behind.bridge = Bridge(behind.host, behind.device)
+        behind.bridge.follow_specs()
+        return behind.bridge
+
+    @property
+    def reason(self) -> Reason:
+        return _behind[self].reason
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self.bridge.cross_step(tensordict)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        return self.bridge.cross_reset(tensordict, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__class__":
-            object.__setattr__(self, name, value)
+        is_own = is_users(self.stock_class) and not _upstream.wraps_a_library(self.stock_class)
+        if is_own and isinstance(value, Tensor | torch.nn.Module) and is_mps(_device_of(value)):
+            take_face_off(self).to("mps")  # Its own code will compute with that.
+            setattr(self, name, value)
         else:
-            setattr(self.host, name, value.to(CPU) if name in _CROSSING and hasattr(value, "to") else value)
-            _own(self)["bridge"] = None
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.host, name)
-
-    def to(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Send the data to `device` from now on."""
-        if not isinstance(device, str | torch.device):
-            self.host.to(device, *args, **kwargs)
-        elif (target := resolve_device(device)) != _own(self)["device"]:
-            _own(self).update(device=target, bridge=None)
-            if (base := _own(self)["base_env"]) is not None:
-                base.to(target)
-        return self
+            setattr(self.host, name, _down(value) if isinstance(value, TensorSpec | EnvBase) else value)
+            _ = self.host
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return with_face, (self.host, _own(self)["device"], _own(self)["base_env"])
+        behind = _behind[self]
+        return with_face, (self.host, behind.device, behind.base_env, behind.reason)
 
     def __del__(self) -> None:
         """The host may still be in use, and closes itself."""
 
 
-def with_face(host: EnvBase, device: torch.device, base_env: EnvBase | None = None) -> Any:
+class _Beneath:
+    """Comes after the user's class and before TorchRL's, so that the user's calls to `super()` arrive here."""
+
+    bridge: Bridge
+    library_class: Any
+
+    @property
+    def device(self) -> torch.device:
+        return _behind[self].device
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return self.bridge.draw(self.library_class.rand_action, tensordict)
+
+    def rollout(self: Any, *args: Any, **kwargs: Any) -> TensorDictBase:
+        twins_of(self.bridge).add_copies_in(args[1] if len(args) > 1 else kwargs.get("policy"), self.bridge)
+        self.bridge.follow_action_spec()
+        return self.library_class.rollout(self, *args, **kwargs)
+
+    def step_and_maybe_reset(self: Any, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        with self.bridge.undisturbed(tensordict) as placed:
+            return _upstream.step_and_maybe_reset(self, placed)
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        device = next((each for each in (*args, *kwargs.values()) if isinstance(each, str | torch.device)), None)
+        if device is None:
+            self.library_class.to(self.host, *args, **kwargs)
+        elif resolve_device(device) != self.device:
+            self.library_class.to(take_face_off(self), *args, **kwargs)
+        return self
+
+    def _apply(self: Any, fn: Any, recurse: bool = True) -> Any:
+        """A module that holds this env is being changed. If it moves to the device, the env is there already."""
+        return self if fn(torch.empty(0)).is_mps else self.library_class._apply(self, fn, recurse)
+
+    def __getattr__(self, name: str) -> Any:
+        behind = _behind[self]
+        is_the_hosts = name.startswith("__") or any(name in vars(self)[table] for table in _upstream.MODULE_TABLES)
+        if behind.base_env is not None and (name == "base_env" or not is_the_hosts):
+            return getattr(behind.base_env, name) if name != "base_env" else behind.base_env
+        return getattr(behind.host, name)
+
+
+def with_face(
+    host: EnvBase, device: torch.device, base_env: EnvBase | None = None, reason: Reason = Reason.MOVED
+) -> Any:
     """`host` as an env on `device`. `base_env` is the face that the program has wrapped, if it has."""
-    return host if device == CPU else _fill(object.__new__(mixed(type(host), Face)), host, device, base_env)
-
-
-def give_face(env: EnvBase, device: torch.device) -> None:
-    """Make `env` itself a face, since `to` works in place. What it held goes to a new host."""
-    host = object.__new__(type(env))
-    _hand_over(vars(env), host)
-    env.__class__ = mixed(type(env), Face)
-    _fill(env, host, device, None)
-
-
-def take_face_off(face: Any, env: TransformedEnv) -> None:
-    """Make `face` itself the plain `env`, which is of no use afterwards."""
-    _own(face).clear()
-    face.__class__ = type(env)
-    _hand_over(vars(env), face)
-
-
-def _hand_over(attributes: dict[str, Any], env: EnvBase) -> None:
-    vars(env).update(attributes)
-    attributes.clear()
-    if isinstance(env, TransformedEnv):
-        _upstream.set_holder(env.transform, env)
-
-
-def _fill(face: Any, host: EnvBase, device: torch.device, base_env: EnvBase | None) -> Any:
-    record.note("env", host)
-    _own(face).update(host=host, device=device, base_env=base_env, bridge=None)
+    if device == CPU:
+        return host
+    face = object.__new__(_face_class(type(host)))
+    object.__setattr__(face, "__dict__", vars(host))
+    _behind[face] = _Behind(host, device, reason, base_env)
+    log.note("env", host, reason)
     return face
 
 
-def _own(face: Any) -> dict[str, Any]:
-    return object.__getattribute__(face, "__dict__")
+def give_face(env: Any, device: torch.device, reason: Reason) -> None:
+    """Make `env` itself a face, and each env that it wraps, since `to` works in place."""
+    if isinstance(env, Face):
+        return
+    host = _behind[env].host if env in _behind else object.__new__(type(env))
+    object.__setattr__(host, "__dict__", vars(env))
+    base = env.base_env if isinstance(env, TransformedEnv) else None
+    if base is not None:
+        give_face(base, device, reason)
+        _wrap(host, base.host)
+    _behind[env] = _Behind(host, device, reason, base)
+    object.__setattr__(env, "__class__", _face_class(type(env)))
+    log.note("env", host, reason)
 
 
-def _keeping_the_face(face: Any, method: MethodType) -> Callable[..., Any]:
-    """Methods such as `eval` and `auto_register_info_dict` return an env, which must be on the device too."""
+def take_face_off(face: Any) -> Any:
+    """Make `face` itself the plain env that its host is. An env that it wraps keeps its own face."""
+    _, behind = face.host, _behind[face]  # The entry stays, since the host would close the env as it went.
+    object.__setattr__(face, "__class__", face.stock_class)
+    if isinstance(face, TransformedEnv):
+        _wrap(face, face.base_env if behind.base_env is None else behind.base_env)
+    behind.bridge = None
+    return face
 
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+
+def _wrap(env: Any, base_env: EnvBase) -> None:
+    env.base_env = base_env
+    _upstream.set_holder(env.transform, env)
+    env.empty_cache()
+
+
+@functools.cache
+def _face_class(cls: type) -> Any:
+    return mixed(cls, Face, _beneath(next(each for each in cls.__mro__ if _is_torchrls(each))))
+
+
+@functools.cache
+def _beneath(library: type) -> type:
+    """`_Beneath` for one of TorchRL's classes, with the rest of its public methods and properties."""
+    members = {name: each for cls in library.__mro__[::-1] if _is_torchrls(cls) for name, each in vars(cls).items()}
+    passed: dict[str, Any] = {name: _of_the_bridge(name) for name in _ANSWERED_BY_THE_BRIDGE}
+    for name, member in members.items():
+        is_public = not name.startswith("_") or name in ("__getitem__", "__setitem__")
+        if not is_public or name in passed or name in _RUN_ON_THE_FACE or name in vars(_Beneath):
+            continue
+        if isinstance(member, property):
+            is_spec = name == "specs" or name.removesuffix("_unbatched").endswith("_spec")
+            passed[name] = _property(library, name, of_the_bridge=is_spec and hasattr(EnvBase, name))
+        elif isinstance(member, FunctionType):
+            passed[name] = _passed_to_the_host(library, name)
+    return type(library.__name__, (_Beneath, library), passed | {"library_class": library, "__module__": __name__})
+
+
+def _is_torchrls(cls: type) -> bool:
+    return issubclass(cls, EnvBase) and cls.__module__.startswith("torchrl.") and not is_users(cls)
+
+
+def _of_the_bridge(name: str) -> Any:
+    return lambda face, *args, **kwargs: getattr(face.bridge, name)(*args, **kwargs)
+
+
+def _property(library: type, name: str, of_the_bridge: bool) -> property:
+    if of_the_bridge:
+        return property(lambda face: getattr(face.bridge, name))
+    return property(lambda face: getattr(library, name).__get__(_behind[face].host))
+
+
+def _passed_to_the_host(library: type, name: str) -> Any:
+    @functools.wraps(getattr(library, name))
+    def method(face: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: _down(value) for key, value in kwargs.items()}
+        result = getattr(library, name)(face.host, *map(_down, args), **kwargs)
         if result is face.host:
             return face
-        is_new_env = isinstance(result, EnvBase) and not isinstance(result, Face)
-        return with_face(result, _own(face)["device"]) if is_new_env else result
+        if isinstance(result, EnvBase) and not isinstance(result, Face):
+            wraps_it = isinstance(result, TransformedEnv) and result.base_env is face.host
+            return with_face(result, face.device, face if wraps_it else None, face.reason)
+        return sent(result, face.device) if isinstance(result, Tensor) or is_tensor_collection(result) else result
 
-    return call
+    return method
+
+
+def _down(value: Any) -> Any:
+    return value.to(CPU) if isinstance(value, TensorSpec) else brought_down(host_of(value))
+
+
+def _device_of(value: Tensor | torch.nn.Module) -> torch.device | None:
+    return accelerator_of(value if isinstance(value, Tensor) else list(value.parameters()))

@@ -11,9 +11,8 @@ import torchrl
 
 from .. import _upstream
 from .._diagnosis.errors import add_note
-from .hook import Hook
-from .record import record
-from .start import SPAWN
+from .._hook import Hook
+from .children import pass_on
 
 KNOWN = "0.15"
 
@@ -56,14 +55,11 @@ def install() -> Switch:
         if _current is None:
             from . import background, buffers, collectors, envs, trainers  # The trainers take a while to import.
 
-            own = SPAWN, Hook(sys, "excepthook", _report)
-            for hook in (
-                *own,
-                *(h for each in (envs, collectors, buffers, background, trainers) for h in each.hooks()),
-            ):
+            parts = envs, collectors, buffers, background, trainers
+            for hook in (Hook(sys, "excepthook", _report), *(hook for part in parts for hook in part.hooks())):
                 undo.callback(hook.apply())
             undo.callback(_forget)
-            record.start()
+            undo.callback(pass_on())
             _upstream.mend_downloads()
         switch = Switch(undo.pop_all())
     _current = _current or switch
@@ -84,7 +80,7 @@ def unload_ipython_extension(shell: Any) -> None:
 
 def _forget() -> None:
     global _current
-    _current = record.memory = None
+    _current = None
 
 
 def _report(stock: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:

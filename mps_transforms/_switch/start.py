@@ -1,23 +1,30 @@
-"""Turning the switch on later: when TorchRL is imported, and in spawned processes. This imports no PyTorch."""
+"""Turning the switch on later, when TorchRL is imported. This imports no PyTorch."""
 
 from __future__ import annotations
 
 import importlib.abc
 import importlib.util
-import multiprocessing.spawn
+import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from .hook import Hook
-from .record import record
+from .children import FOLDER, pass_on
+from .log import log
 
 
 def install_with_torchrl() -> None:
     """Install once TorchRL is there. Importing it sets the start method, and reads variables that a program may set."""
-    record.start()
-    SPAWN.apply()
+    pass_on()
     after_import("torchrl", _install)
+
+
+def start_as_a_child() -> None:
+    """Take the switch from the process that has started this one."""
+    if FOLDER in os.environ:
+        log.open(Path(os.environ[FOLDER]))
+        install_with_torchrl()
 
 
 def after_import(name: str, then: Callable[[], Any]) -> None:
@@ -52,28 +59,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
         return spec
 
 
-class _InstallsWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _start_in_child, (record.memory, "torchrl" in sys.modules)
-
-
-def _prepare(stock: Callable[..., dict[str, Any]], name: str) -> dict[str, Any]:
-    """A spawned process reads this before it imports the program again."""
-    return stock(name) | {"mps_transforms": _InstallsWhenUnpickled()}
-
-
-def _start_in_child(memory: Any, at_once: bool) -> None:
-    record.memory = memory
-    if at_once:
-        _install()
-    else:
-        install_with_torchrl()
-
-
 def _install() -> None:
     from .install import install
 
     install()
-
-
-SPAWN = Hook(multiprocessing.spawn, "get_preparation_data", _prepare)

@@ -7,11 +7,11 @@ from typing import Any
 
 from torchrl.trainers import Trainer
 
-from .._acting.mentions import is_mps
-from .._transfer.devices import device_of
+from .._diagnosis.reasons import Reason
+from .._hook import Hook
+from .._transfer.devices import device_of, is_mps
 from .._transfer.pytrees import sent, tensors_in
-from .hook import Hook
-from .record import record
+from .log import log
 
 
 def hooks() -> Iterator[Hook]:
@@ -31,5 +31,5 @@ def _for_the_loss(trainer: Trainer, data: Any) -> Any:
     device = device_of(trainer.loss_module)
     if device is None or not is_mps(device) or all(tensor.is_mps for tensor in tensors_in(data)):
         return data
-    record.note("trainer", trainer)
+    log.note("trainer", trainer, Reason.LOSS)
     return sent(data, device)

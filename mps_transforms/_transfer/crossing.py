@@ -16,7 +16,7 @@ from .devices import CPU
 from .exact import ExactValues
 from .pytrees import brought_down
 from .simulator_side import SimulatorSide
-from .tensors import NARROW, check_size, may_be_infinite, move, narrow
+from .tensors import NARROW, may_be_infinite, move, move_entries, narrow
 from .trees import KeySet, Path, flat_entries, key_of, tensor_leaves, with_leaves
 
 _NO_KEY, _EVERY_KEY = KeySet(()), KeySet(None)
@@ -92,7 +92,7 @@ class Crossing:
         """`data` narrowed, with the leaves that move, and those in `also`, on the device."""
         return with_leaves(data, self._send(tensor_leaves(data), also, remember=True), self.data_device)
 
-    def to_host(self, data: TensorDictBase, untouched: bool) -> TensorDictBase:
+    def to_cpu(self, data: TensorDictBase, untouched: bool) -> TensorDictBase:
         """`data` on the CPU, in the dtypes that it has. If it is `untouched` since it crossed, that takes no wait."""
         return with_leaves(data, self._fetch(tensor_leaves(data), CPU, _NO_KEY if untouched else _EVERY_KEY), None)
 
@@ -135,13 +135,13 @@ class Crossing:
         leaves, crossing = dict(given), []
         for path, leaf in given.items():
             if leaf.device != self.device and (path in self._keys or (also and key_of(path) in also)):
-                check_size(key_of(path), leaf, self.device)
                 crossing.append(path)
             if leaf.dtype in NARROW:
                 leaves[path] = self.narrow(key_of(path), leaf)
         if crossing:
             sources = [leaves[path] for path in crossing]
-            for path, source, leaf in zip(crossing, sources, move(sources, self.device), strict=True):
+            moved = move_entries(list(zip(map(key_of, crossing), sources, strict=True)), self.device)
+            for path, source, leaf in zip(crossing, sources, moved, strict=True):
                 leaves[path] = leaf
                 if remember:
                     self._remember(leaf, source)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from .. import _upstream
 CPU = torch.device("cpu")
 DeviceLike = torch.device | str
 
+_ACCELERATOR = re.compile(r"(mps|cuda)(:\d+)?")
 _Result = TypeVar("_Result")
 
 _mps_process: int | None = None
@@ -62,6 +64,21 @@ def why_no_mps() -> str | None:
         f"PyTorch finds no Metal GPU on macOS {platform.mac_ver()[0]}; it needs macOS 14 or later, "
         "and in a virtual machine macOS 15 and a torch other than 2.15"
     )
+
+
+def is_accelerator(value: object) -> bool:
+    """Whether `value` is `mps` or a CUDA device, by name or as a `torch.device`."""
+    return isinstance(value, str | torch.device) and _ACCELERATOR.fullmatch(str(value)) is not None
+
+
+def is_mps(value: object) -> bool:
+    """The same, for `mps` alone."""
+    return is_accelerator(value) and str(value).startswith("mps")
+
+
+def names_the_device(value: object, name: object) -> bool:
+    """Whether `value`, the attribute `name`, says where something is. Text might mean anything under another name."""
+    return is_accelerator(value) and (type(value) is torch.device or "device" in str(name))
 
 
 def is_on_device(tensor: torch.Tensor) -> bool:

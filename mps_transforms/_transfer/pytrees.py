@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _upstream
 from .devices import CPU, is_on_device
-from .tensors import check_size, move
+from .tensors import move_entries
 from .trees import Path, key_of, refusing_depth, tensor_leaves, with_leaves
 
 
@@ -39,9 +39,8 @@ def _moved(tree: Any, device: torch.device, narrows_all: bool) -> Any:
     nodes, layout = _nodes(tree)
     leaves = list(map(_leaves, nodes))
     places = [(each, path) for each in leaves for path, leaf in each.items() if narrows_all or leaf.device != device]
-    for each, path in places:
-        check_size(key_of(path), each[path], device)
-    for (each, path), leaf in zip(places, move([each[path] for each, path in places], device), strict=True):
+    moved = move_entries([(key_of(path), each[path]) for each, path in places], device)
+    for (each, path), leaf in zip(places, moved, strict=True):
         each[path] = leaf
     rebuilt = [
         with_leaves(node, each, device) if _is_data(node) else each.get(("data",), node)

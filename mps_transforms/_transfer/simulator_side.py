@@ -14,6 +14,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
 from .devices import CPU
+from .layers import layers
 from .tensors import NARROW, narrow
 from .trees import KeySet, Path, dtype_of, key_of, spec_keys, spec_leaves
 from .users_code import is_stock, is_users, replaced_methods
@@ -52,7 +53,8 @@ class SimulatorSide:
         outputs = [leaf for spec in env.output_spec.values() for leaf in spec_leaves(spec)]
         self._output_dtypes = {key_of(path): dtype_of(spec) for path, spec in outputs if _is_inexact(dtype_of(spec))}
         self._bounds = {path: bounds for path, spec in inputs.items() if (bounds := _inexact_bounds(spec))}
-        simulator, transforms = _take_apart(env)
+        *wrappers, simulator = layers(env)
+        transforms = [each for it in wrappers for each in it.transform.modules() if isinstance(each, Transform)]
         looks_back = not _is_a_library(simulator) or any(map(_looks_back, transforms))
         self.rereads = KeySet(None if looks_back else self.dtypes)  # The outputs that come back as inputs, and count.
         wide = [key for key, dtype in self._output_dtypes.items() if dtype in NARROW and key in self.rereads]
@@ -90,17 +92,9 @@ class SimulatorSide:
         return torch.where(rounded_in, tensor.clamp(bounds.low, bounds.high), tensor)
 
 
-def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
-    transforms: list[Transform] = []
-    while isinstance(env, TransformedEnv):
-        transforms += [each for each in env.transform.modules() if isinstance(each, Transform)]
-        env = env.base_env
-    return env, transforms
-
-
 def _is_a_library(simulator: EnvBase) -> bool:
     """Whether the simulator reads no more of its input than its specs declare."""
-    return _upstream.wraps_a_library(simulator) or isinstance(simulator, BatchedEnvBase)
+    return _upstream.wraps_a_library(type(simulator)) or isinstance(simulator, BatchedEnvBase)
 
 
 def _looks_back(transform: Transform) -> bool:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict import NestedKey
 from torchrl.data import NonTensor, TensorSpec
+from torchrl.envs import EnvBase
 
 from .crossing import Crossing
 from .tensors import NARROW, check_size, conform
-from .trees import Path, key_of, map_spec, spec_leaves
+from .trees import Path, dtype_of, key_of, map_spec, spec_leaves
 from .twins import note_copy
 
 
@@ -34,3 +36,11 @@ def cast_spec(spec: TensorSpec, crossing: Crossing, moves: Callable[[Path], bool
         if path[:1] == ("full_action_spec",):
             note_copy(leaf, copy)
     return result
+
+
+def wide_keys(described: EnvBase | TensorSpec) -> list[NestedKey]:
+    """The keys that a spec, or any spec of an env, declares in a dtype that MPS lacks."""
+    is_env = isinstance(described, EnvBase)
+    specs = [*described.output_spec.values(), *described.input_spec.values()] if is_env else [described]
+    leaves = [leaf for spec in specs for leaf in spec_leaves(spec)]
+    return list(dict.fromkeys(key_of(path) for path, leaf in leaves if dtype_of(leaf) in NARROW))

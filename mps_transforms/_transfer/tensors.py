@@ -79,6 +79,13 @@ def move(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return alone_on_mps(transfer) if touches_mps else transfer()
 
 
+def move_entries(entries: Sequence[tuple[object, Tensor]], device: torch.device) -> list[Tensor]:
+    """`move` for the leaves of a batch, each with its key. One that is too large is refused by that."""
+    for key, tensor in entries:
+        check_size(key, tensor, device)
+    return move([tensor for _, tensor in entries], device)
+
+
 def conform(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`tensor` in `dtype` on `device`. The two change in separate steps, float64 on the CPU side (pytorch#197715)."""
     return (tensor if tensor.device == device else move([tensor], device)[0]).to(dtype)

@@ -21,6 +21,7 @@ from torchrl.modules import RandomPolicy
 
 from .. import _upstream
 from .devices import CPU
+from .layers import layers
 from .tensors import conform, move, narrow
 
 Label = tuple[NestedKey, bool]
@@ -56,10 +57,8 @@ def link_action_specs(env: EnvBase) -> None:
 
 def labelled(env: EnvBase, spec: Composite) -> list[tuple[Label, TensorSpec]]:
     """The leaves of `spec`, which is an action spec of `env`, that can have a mask or bounds."""
-    masked = set()
-    while isinstance(env, TransformedEnv):
-        masked |= {each.in_keys[0] for each in env.transform.modules() if isinstance(each, ActionMask)}
-        env = env.base_env
+    transforms = (each for wrapper in layers(env)[:-1] for each in wrapper.transform.modules())
+    masked = {each.in_keys[0] for each in transforms if isinstance(each, ActionMask)}
     leaves = spec.items(True, True)
     return [((key, key in masked), leaf) for key, leaf in leaves if isinstance(leaf, Bounded | Categorical | OneHot)]
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.devices import CPU
+from .._transfer.layers import flatten
 from .._transfer.tensors import conform
 from .._transfer.trees import path_of, spec_keys, unknown_key
 from .._transfer.twins import twins_of
 from .images import image_dims
 from .masks import simulator_draws
-from .stack import flatten, unshare_lazy_buffers
+from .stack import unshare_lazy_buffers
 
 Dims = int | Sequence[int] | None
 

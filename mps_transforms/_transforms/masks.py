@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 
-from .stack import flatten
+from .._transfer.layers import flatten
 
 
 def action_masks(env: EnvBase) -> list[ActionMask]:

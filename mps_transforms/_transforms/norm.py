@@ -17,10 +17,11 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from .. import _upstream
 from .._transfer.devices import CPU
+from .._transfer.layers import flatten
 from .._transfer.tensors import conform, narrow
 from .._transfer.trees import dtype_of, map_spec
 from .calibration import Dims, Moments, check_frames, measure
-from .stack import env_of, flatten, specs_before
+from .stack import env_of, specs_before
 
 OUTLIER = 1000
 """No sound statistics give a normalised value as large as this."""

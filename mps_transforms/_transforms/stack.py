@@ -6,15 +6,10 @@ from collections.abc import Iterator
 
 from torch import nn
 from torchrl.data import Composite
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from .. import _upstream
-from .._transfer.users_code import replaced_methods
-
-
-def flatten(*transforms: Transform) -> list[Transform]:
-    """`transforms` with every `Compose` opened. A subclass with its own behaviour, such as R3M, stays whole."""
-    return [leaf for each in transforms for leaf in (flatten(*each) if _is_plain_stack(each) else [each])]
+from .._transfer.layers import flatten
 
 
 def env_of(transform: Transform) -> EnvBase | None:
@@ -39,9 +34,3 @@ def unshare_lazy_buffers(transform: Transform) -> None:
     for name, buffer in transform.named_buffers(recurse=False):
         if nn.parameter.is_lazy(buffer):
             setattr(transform, name, nn.UninitializedBuffer())
-
-
-def _is_plain_stack(transform: Transform) -> bool:
-    return (type(transform) is Compose and not replaced_methods(transform)) or getattr(
-        type(transform), "is_plain_stack", False
-    )

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, on_host, scripted_rollout, tutorial_env
+from kit import TUTORIAL, Wide, assert_on, assert_same, linear_policy, on_cpu, scripted_rollout, tutorial_env
 from tensordict.nn import TensorDictModule
 from torchrl import envs
 from torchrl.collectors import Collector
@@ -63,7 +63,7 @@ def test_a_transform_with_parameters_gets_float32_on_its_own_device(device):
     assert module.module.weight.device == device
     batch = make_collector(env, linear_policy(3), act_on="device", frames_per_batch=12).next()
     assert_on(batch)
-    assert on_host(batch)["next", "episode_reward"].max().item() == pytest.approx(0.5)
+    assert on_cpu(batch)["next", "episode_reward"].max().item() == pytest.approx(0.5)
     if device != CPU:
         with pytest.raises(ValueError, match="act_on='device'"):
             make_collector(env, linear_policy(3), frames_per_batch=4)

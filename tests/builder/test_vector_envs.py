@@ -6,7 +6,7 @@ import pytest
 import torch
 from device import START_METHOD
 from gymnasium.wrappers import vector
-from kit import on_host, ready
+from kit import on_cpu, ready
 
 from mps_transforms import diagnose
 
@@ -18,7 +18,7 @@ def members(mode="NextStep"):
 def episodes(env):
     """For each member, the steps of a rollout at which an episode ended."""
     env.set_seed(0)
-    done = on_host(env.rollout(80, break_when_any_done=False))["next", "done"].squeeze(-1)
+    done = on_cpu(env.rollout(80, break_when_any_done=False))["next", "done"].squeeze(-1)
     return [member.nonzero().flatten().tolist() for member in done]
 
 

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from device import CPU, DEVICE
-from kit import Wide, assert_acted_by, assert_on, collecting, linear_policy, on_host, ready
+from kit import Wide, assert_acted_by, assert_on, collecting, linear_policy, on_cpu, ready
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiCollector, MultiSyncCollector, VanillaWeightUpdater
 from torchrl.collectors.distributed import RayCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -33,7 +33,7 @@ def acted(collector, batch):
 
 
 def frames(batch, *key):
-    return on_host(batch)[key].flatten().tolist()
+    return on_cpu(batch)[key].flatten().tolist()
 
 
 HITS = ("sensors", "hits")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from device import DEVICE
-from kit import TUTORIAL, Wide, assert_acted_by, assert_on, linear_policy, on_host, tutorial_actor
+from kit import TUTORIAL, Wide, assert_acted_by, assert_on, linear_policy, on_cpu, tutorial_actor
 
 from mps_transforms import make_collector, mps_ready
 
@@ -45,7 +45,7 @@ def test_with_no_address_a_local_ray_starts_on_loopback_and_ends_with_the_collec
             assert_acted_by(policy, batch, "loc")
             next(policy.parameters()).data.normal_()
         assert batch.shape == (2, 10) and not batch[0]["observation"].equal(batch[1]["observation"])
-        raw = on_host(batch)["observation"] * env.transform[0].scale + env.transform[0].loc
+        raw = on_cpu(batch)["observation"] * env.transform[0].scale + env.transform[0].loc
         assert (raw[..., 1] ** 2 + raw[..., 3] ** 2 - 1).abs().max() < 1e-5
         assert collector.state_dict()["frames"] == 60
 

@@ -18,7 +18,7 @@ from kit import (
     assert_same,
     interrupted_at,
     linear_policy,
-    on_host,
+    on_cpu,
     ready,
     tutorial_actor,
     tutorial_env,
@@ -113,7 +113,7 @@ def test_a_recurrent_policy_carries_its_state_and_starts_afresh(act_on, register
     lstm.lstm.weight_hh_l0.data.normal_()
     batch = collector.next()
     assert_acted_by(policy, batch.exclude("next"))
-    batch = on_host(batch)
+    batch = on_cpu(batch)
     fresh, state = batch["is_init"].squeeze(-1)[:, 1:], batch["recurrent_state_h"][:, 1:]
     assert fresh.any() and state[fresh].eq(0).all()
     assert state[~fresh].equal(batch["next", "recurrent_state_h"][:, :-1][~fresh]) and state[~fresh].ne(0).all()
@@ -309,7 +309,7 @@ def test_an_interruption_at_any_line_loses_nothing_and_the_next_batch_is_right()
         assert net.calls == net.steps.item() == net.rebound["steps"].item() == net.log[0], hit
         assert (collector.pre_collect_hook, counter.container, gc.isenabled()) == (hook, env, True), hit
         assert torch.is_grad_enabled(), hit
-        batch = on_host(batch_after_an_edit())
+        batch = on_cpu(batch_after_an_edit())
         assert batch["action"].item() == net.layer.bias.item(), hit
         assert batch["next", "sensors", "hits"].item() == batch["sensors", "hits"].item() + 1, hit
     assert len(seen) > max(200, len(visits) / 2)

@@ -2,7 +2,7 @@ import gymnasium
 import pytest
 import torch
 from device import DEVICE, START_METHOD
-from kit import TUTORIAL, Wide, assert_on, assert_same, collecting, linear_policy, on_host, ready, tutorial_env
+from kit import TUTORIAL, Wide, assert_on, assert_same, collecting, linear_policy, on_cpu, ready, tutorial_env
 from torchrl.envs import (
     CatFrames,
     EnvCreator,
@@ -35,8 +35,8 @@ def test_workers_have_different_seeds_and_a_run_repeats(env):
     for _ in range(2):
         torch.manual_seed(0)
         collector = make_collector(env(), frames_per_batch=16, num_collectors=2, device=DEVICE)
-        batches.append(on_host(collector.next()).select("action"))
-        starts = on_host(collector.next())["observation"].flatten(1)
+        batches.append(on_cpu(collector.next()).select("action"))
+        starts = on_cpu(collector.next())["observation"].flatten(1)
         collector.shutdown()
     assert_same(*batches)
     assert not batches[0][0]["action"].equal(batches[0][1]["action"]) and not starts[0].equal(starts[1])

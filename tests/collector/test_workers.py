@@ -15,7 +15,7 @@ from kit import (
     assert_same,
     collecting,
     linear_policy,
-    on_host,
+    on_cpu,
     ready,
     tutorial_actor,
 )
@@ -74,7 +74,7 @@ def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_witho
     collector.shutdown()
     assert_on(batch)
     assert_acted_by(policy, batch, "loc")
-    batch = on_host(batch)
+    batch = on_cpu(batch)
     raw = batch["observation"] * state["transforms.0.scale"] + state["transforms.0.loc"]
     torch.testing.assert_close(raw[..., 1] ** 2 + raw[..., 3] ** 2, torch.ones(batch.shape).double(), atol=1e-5, rtol=0)
     assert batch["next", "device_use"].eq(0).all()
@@ -86,7 +86,7 @@ def test_policy_versions_count_updates_as_in_torchrl():
     )
     versions = []
     for _ in range(3):
-        versions.append(on_host(collector.next())["next", "policy_version"].unique().item())
+        versions.append(on_cpu(collector.next())["next", "policy_version"].unique().item())
         collector.update_policy_weights_()
     collector.shutdown()
     assert versions == [0, 1, 2]
@@ -103,7 +103,7 @@ def test_a_network_that_is_no_submodule_is_followed(device):
     with collecting("Pendulum-v1", acting(lambda x: net(x)), num_collectors=1) as collector:
         for _ in range(2):
             net.weight.data.normal_()
-            assert_each_step_acted_by(net, on_host(collector.next()).to(device))
+            assert_each_step_acted_by(net, on_cpu(collector.next()).to(device))
 
 
 def test_every_kind_of_edit_reaches_the_workers():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from device import DEVICE
-from kit import on_host
+from kit import on_cpu
 from tensordict import TensorDict
 from torchrl.modules import ValueOperator
 from torchrl.objectives.value import GAE
@@ -26,7 +26,7 @@ def test_they_equal_those_of_stock_gae(shape, rate):
     stock = GAE(gamma=0.99, lmbda=0.95, value_network=ValueOperator(critic), average_gae=True, vectorized=False)
     expected = stock(batch.clone()).select("advantage", "value_target").reshape(-1)
     advantage, target = Advantages(SafeDeviceCast(DEVICE)(batch)).estimate(critic.to(DEVICE))
-    ours = on_host(TensorDict(advantage=advantage[:, None], value_target=target))
+    ours = on_cpu(TensorDict(advantage=advantage[:, None], value_target=target))
     torch.testing.assert_close(ours.to_dict(), expected.to_dict(), rtol=1e-4, atol=1e-4)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 from device import DEVICE
-from kit import assert_same, on_host
+from kit import assert_same, on_cpu
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import DoubleToFloat, check_env_specs
 
@@ -73,7 +73,7 @@ def assert_matches_stock(make_stock, make_ours):
 
     def compare(data):
         assert all(leaf.device == DEVICE for leaf in tensor_leaves(data).values())
-        data = on_host(data).exclude("collector")
+        data = on_cpu(data).exclude("collector")
         for ours, theirs in zip(data.unbind(-1)[:-1], expected.unbind(-1)[:-1], strict=True):
             # A rollout's last step skips the hooks that a collector's runs, and a collector drops private keys.
             shared = [key for key in theirs.keys(True, True) if "'_" not in repr(key)]

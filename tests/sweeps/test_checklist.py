@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from device import CPU, DEVICE, START_METHOD
-from kit import Wide, assert_same, on_host
+from kit import Wide, assert_same, on_cpu
 from tensordict import TensorDict
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
@@ -89,7 +89,7 @@ def test_the_inverse_gives_the_simulator_its_own_dtype_and_device(case):
     data = env.rollout(3)
     given = torch.stack(env.base_env.actions)
     assert (given.device, given.dtype) == (CPU, torch.float64)
-    assert given.float().equal(on_host(data)["action"].float())
+    assert given.float().equal(on_cpu(data)["action"].float())
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])

@@ -8,7 +8,7 @@ from all_envs import box, custom, masked_taxi, pole, spaces
 from device import DEVICE
 from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
-from kit import Wide, assert_on, assert_same, on_host
+from kit import Wide, assert_on, assert_same, on_cpu
 from sweep import assert_matches_stock, record, seeded, with_narrow_inputs
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -18,7 +18,7 @@ from torchrl.envs import DoubleToFloat, GymEnv, SerialEnv, TransformedEnv
 from torchrl.envs import transforms as T
 
 from mps_transforms import diagnose, make_collector, mps_ready
-from mps_transforms._transforms.stack import flatten
+from mps_transforms._transfer.layers import flatten
 
 OBS, NEAR = ["observation"], ("sensors", "near")
 
@@ -327,7 +327,7 @@ def test_a_reward_from_a_goal_image_is_the_cpus():
 
 
 def test_a_timer_measures_steps():
-    data = on_host(mps_ready(hopper(), T.Timer(), device=DEVICE).rollout(3))
+    data = on_cpu(mps_ready(hopper(), T.Timer(), device=DEVICE).rollout(3))
     assert (data["next", "time_step"] > 0).all()
 
 

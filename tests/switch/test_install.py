@@ -1,5 +1,5 @@
 import inspect
-import multiprocessing.spawn
+import os
 import sys
 
 import pytest
@@ -29,8 +29,9 @@ EnvMetaData.metadata_from_env(env
 EnvCreator.init_(self
 TransformedEnv.append_transform(self, transform
 TransformedEnv.insert_transform(self, index, transform
-_CollectorMeta.__call__(cls, *args
-_MultiCollectorMeta.__call__(cls, *args
+VecNormV2.set_extra_state(self, state
+Collector.__init__(self, create_env_fn, policy
+MultiCollector.__init__(self, create_env_fn, policy
 RayCollector.__init__(self, create_env_fn, policy
 Evaluator.__init__(self, env, policy
 AsyncBatchedCollector.__init__(self, create_env_fn, policy
@@ -41,6 +42,8 @@ ReplayBuffer._sample(self
 ReplayBuffer.append_transform(self, transform
 ReplayBuffer.insert_transform(self, index, transform
 ReplayBuffer.set_storage(self, storage
+ReplayBuffer.set_sampler(self, sampler
+ReplayBuffer.set_rng(self, generator
 ReplayBuffer.add(self, data
 ReplayBuffer.extend(self, data
 ReplayBuffer.__setitem__(self, index, value
@@ -77,13 +80,12 @@ def test_every_hooked_name_is_pinned():
     found = list(map(described, all_hooks()))
     assert [pin for pin in HOOKED if not any(each.startswith(pin) for each in found)] == []
     assert {hook.name for hook in all_hooks()} == {pin.partition("(")[0].partition(".")[2] for pin in HOOKED}
-    assert "preparation_data" in inspect.getsource(multiprocessing.spawn._main)
 
 
 def test_the_handle_puts_back_every_original():
     def originals():
         hooked = [vars(hook.owner)[hook.name] for hook in all_hooks()]
-        return [*hooked, sys.excepthook, multiprocessing.spawn.get_preparation_data]
+        return [*hooked, sys.excepthook, os.environ.get("PYTHONPATH")]
 
     before = originals()
     switch = install()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import TUTORIAL, acting, collecting, on_host, ready
+from kit import TUTORIAL, acting, collecting, on_cpu, ready
 from torchrl.envs import (
     Compose,
     GymEnv,
@@ -39,7 +39,7 @@ class InPlace(gymnasium.Env):
 
 
 def assert_counts(data):
-    data = on_host(data).reshape(-1)[:5]
+    data = on_cpu(data).reshape(-1)[:5]
     assert data["observation"].flatten().tolist() == [0, 1, 2, 0, 1]
     assert data["next", "observation"].flatten().tolist() == [1, 2, 3, 1, 2]
     assert data["action"].flatten().tolist() == [5, 6, 7, 5, 6]
@@ -109,7 +109,7 @@ def test_an_edit_through_data_reaches_a_reset_of_some_members():
     data = env.step_mdp(env.rand_step(env.reset()))
     data["done"].data[0] = True
     data["observation"].data[1] = 7
-    data = on_host(env.maybe_reset(data))
+    data = on_cpu(env.maybe_reset(data))
     assert data["step_count"].flatten().tolist() == [0, 1] and data["observation"][1].eq(7).all()
 
 

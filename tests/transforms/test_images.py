@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 from device import DEVICE
-from kit import on_host, ready
+from kit import on_cpu, ready
 from tensordict import TensorDict
 from torchrl import envs
 from torchrl.data import Composite, Unbounded
@@ -72,7 +72,7 @@ def test_statistics_for_each_pixel_load_warn_once_and_are_a_finding():
         env.rollout(3)
     assert len(caught) == 1 and finding.kind == "per-pixel"
     exec(finding.repair, namespace := {"env": env, "mps_ready": mps_ready})
-    assert diagnose(namespace["env"], device=DEVICE).ok and on_host(namespace["env"].reset())["pixels"].max() < 3
+    assert diagnose(namespace["env"], device=DEVICE).ok and on_cpu(namespace["env"].reset())["pixels"].max() < 3
 
 
 def test_the_warning_comes_for_each_key_and_not_for_a_specs_bounds():

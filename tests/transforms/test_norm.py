@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 from device import CPU, DEVICE
-from kit import Wide, on_host
+from kit import Wide, on_cpu
 from tensordict import TensorDict
 from torchrl import envs
 from torchrl.data import Bounded
@@ -69,7 +69,7 @@ def test_a_batched_env_pools_over_time_and_members_by_default(arguments, shape):
 def test_after_a_cast_the_statistics_are_on_the_device_and_can_be_taken_again():
     env, norm = in_env(None, SafeDeviceCast(DEVICE), key=NEAR, standard_normal=True)
     norm.init_stats(2)
-    assert on_host(env.reset())[NEAR].tolist() == pytest.approx([-(0.5**0.5)] * 2, abs=1e-5)
+    assert on_cpu(env.reset())[NEAR].tolist() == pytest.approx([-(0.5**0.5)] * 2, abs=1e-5)
     norm.init_stats(5)
     assert (norm.loc.device, norm.loc.dtype, norm.loc[0].item()) == (DEVICE, torch.float32, pytest.approx(2.1))
     check_env_specs(env)
@@ -112,7 +112,7 @@ def test_a_saved_state_loads_into_an_uncalibrated_instance(kind, on_device):
     env, norm = in_env(None, *[SafeDeviceCast(DEVICE)] * on_device, key=NEAR)
     norm.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert (norm.loc.device, norm.loc.dtype) == ((DEVICE, torch.float32) if on_device else (CPU, torch.float64))
-    torch.testing.assert_close(on_host(env.reset())[NEAR], source.reset()[NEAR].float())
+    torch.testing.assert_close(on_cpu(env.reset())[NEAR], source.reset()[NEAR].float())
 
 
 def test_an_uncalibrated_state_loads_into_an_uncalibrated_instance_only():

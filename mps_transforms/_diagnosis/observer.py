@@ -13,6 +13,8 @@ import torch
 # PyTorch documents dispatch modes, but exports the class from this module only.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._hook import Hook
+
 _Key = torch._C.DispatchKey
 _Function = Callable[..., Any]
 # Their kernels read a value from the device, by calling operators that a mode sees only if it stays on.
@@ -128,17 +130,7 @@ def _patch_all() -> None:
 
 
 def _patch(owner: Any, name: str, around: _Function) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    if name in vars(owner):
-        _patches.callback(setattr, owner, name, original)
-    else:
-        _patches.callback(delattr, owner, name)
-    setattr(owner, name, patched)
+    _patches.callback(Hook(owner, name, around).apply())
 
 
 def _in_this_thread() -> list[Observer]:

@@ -16,13 +16,15 @@ class Hook(NamedTuple):
 
     def apply(self) -> Callable[[], None]:
         """Patch the method, and return what puts it back."""
-        original, stock = vars(self.owner)[self.name], getattr(self.owner, self.name)
+        original, stock = vars(self.owner).get(self.name), getattr(self.owner, self.name)
 
         @functools.wraps(stock)
         def hooked(*args: Any, **kwargs: Any) -> Any:
             return self.handler(stock, *args, **kwargs)
 
         setattr(self.owner, self.name, staticmethod(hooked) if isinstance(original, staticmethod) else hooked)
+        if original is None:  # It is inherited.
+            return functools.partial(delattr, self.owner, self.name)
         return functools.partial(setattr, self.owner, self.name, original)
 
 

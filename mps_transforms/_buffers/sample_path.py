@@ -1,0 +1,107 @@
+"""A sample's way from the storage to the learner: which transforms may run on any thread, and where it goes up."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torchrl.envs import DeviceCastTransform, Transform
+
+from .. import _upstream
+from .._acting.loan import uses_device
+from .._acting.mentions import code_mentions_mps
+from .._transfer.devices import CPU, resolve_device
+from .._transfer.pytrees import accelerator_of, sent, tensors_in
+from .._transfer.tensors import keep_until_wait
+from .._transfer.users_code import is_users
+from .._transforms.casts import DeviceCast, SafeDeviceCast
+from .edits import Edits
+
+
+class SamplePath:
+    """The first `early` transforms run on the CPU as a sample is read, and the rest on the thread that asks for it.
+
+    Attributes:
+        device: Where samples end up. With `None` they stay where the transforms leave them.
+        declared: The device that the storage was asked to be on. The user's own transforms get their data there.
+        generator_state: That of the buffer's generator on the device, as the last sample left it.
+    """
+
+    generator_state: bytes | None = None
+
+    def __init__(self) -> None:
+        self.device: torch.device | None = None
+        self.declared: torch.device | None = None
+        self.early = 0
+        self._transforms: list[Transform] = []
+        self._tried = False
+        self._ahead = 0  # How many late transforms the sample that is on its way has been through.
+
+    @functools.cached_property
+    def edits(self) -> Edits:
+        return Edits()
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """The early ones."""
+        return self._transforms[: self.early]
+
+    def follow(self, transforms: list[Transform]) -> None:
+        """Take the buffer's transforms of this moment."""
+        if transforms != self._transforms:
+            self._transforms, self._tried = transforms, False
+            self.early = next((i for i, each in enumerate(transforms) if self._is_late(each)), len(transforms))
+
+    def declare(self, device: torch.device | None) -> None:
+        """Note that the storage stands in for one on `device`."""
+        if device not in (None, self.declared):
+            self.declared, self._transforms, self.early = device, [], 0
+
+    def __len__(self) -> int:
+        return self.early
+
+    def __call__(self, data: Any) -> Any:
+        """Run the early transforms. TorchRL reads a first sample itself, which shows if one reaches the device."""
+        for index, transform in enumerate(self.transforms):
+            data = transform(data)
+            if not self._tried and accelerator_of(data) is not None:
+                self.early, self._ahead = index, 1
+                break
+        self._tried = True
+        return data
+
+    def is_plain(self) -> bool:
+        """Whether no transform is left for `finish`."""
+        return self.early == len(self._transforms)
+
+    def finish(self, data: Any, info: Any = None) -> tuple[Any, Any]:
+        """A sample that has been read, and its indices and weights, as the learner gets them."""
+        late, start = self._transforms[self.early + self._ahead :], self.declared
+        if self._ahead:
+            start, self._ahead = accelerator_of(data), 0
+        if late and _moves_everything(late[0]):
+            start, late = resolve_device(late[0].device), late[1:]
+        elif late and uses_device(late[0].clone()):
+            start = start or self.device
+        if not late:
+            return (data, info) if (end := self.device or start) is None else sent((data, info), end)
+        data = sent(data, start or CPU)
+        if start is None and torch.backends.mps.is_available():
+            keep_until_wait(tensors_in(data))  # The user's `to(..., non_blocking=True)` doesn't.
+        data = _upstream.transform_sample(late, data)
+        if self.device is not None:
+            return sent((data, info), self.device)
+        return data, sent(info, accelerator_of(data) or CPU)
+
+    def _is_late(self, transform: Transform) -> bool:
+        parts = list(transform.modules())
+        if any(isinstance(each, DeviceCast | DeviceCastTransform) for each in parts):
+            return True
+        if self.declared is not None and any(is_users(type(each)) or hasattr(each, "func") for each in parts):
+            return True
+        return uses_device(lone := transform.clone()) or code_mentions_mps(lone)
+
+
+def _moves_everything(transform: Transform) -> bool:
+    return isinstance(transform, SafeDeviceCast) or (type(transform) is DeviceCastTransform and not transform.in_keys)
