@@ -130,7 +130,7 @@ def set_stack(env: EnvBase, stack: Transform) -> None:
 
 
 def has_input_spec(env: EnvBase) -> bool:
-    """Whether a `TransformedEnv` has made its input spec, which it does when it is first asked."""
+    """Whether a `TransformedEnv` or a batch has made its input spec, which it does when it is first asked."""
     return vars(env).get("_input_spec") is not None
 
 

@@ -121,6 +121,12 @@ def assert_on(data, device=DEVICE):
     assert {(leaf.device, leaf.dtype == torch.float64) for leaf in leaves(data).values()} == {(device, False)}
 
 
+def assert_delivered(batch):
+    """As `assert_on`, for a collector that names no device to store on. TorchRL leaves its ids on the CPU then."""
+    assert batch["collector", "traj_ids"].is_cpu
+    assert_on(batch.exclude("collector").auto_device_())
+
+
 def assert_same(ours, theirs, tolerance=0.0):
     """The same keys, dtypes and values: bit for bit unless a tolerance is given."""
     ours, theirs = tensor_leaves(on_cpu(ours)), tensor_leaves(on_cpu(theirs))

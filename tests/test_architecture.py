@@ -51,4 +51,5 @@ def test_a_module_uses_only_the_public_members_of_another():
                     reached.add(node.attr)
             elif isinstance(node, ast.ImportFrom):
                 reached |= {alias.name for alias in node.names if re.match("_(?!upstream)", alias.name)}
-    assert reached <= {"_call", "_step", "_inv_call", "_complete_done", "_buffers"}  # TorchRL's and PyTorch's own.
+    theirs = {"_call", "_step", "_reset", "_reset_env_preprocess", "_inv_call", "_complete_done", "_buffers"}
+    assert reached <= theirs

@@ -42,11 +42,3 @@ def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
 def test_no_python_block_is_fenced_in_a_way_that_escapes_the_run(page):
     fences = re.findall(r"^[ >]*(?:```+|~~~+) *py", page.read_text(encoding="utf-8"), re.MULTILINE | re.IGNORECASE)
     assert len(fences) == len(blocks(page))
-
-
-def test_the_architecture_page_names_every_folder_and_only_modules_that_exist():
-    text, package = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"), ROOT / "mps_transforms"
-    rows = dict(re.findall(r"^\| `(_\w+)` \|(.*)", text, re.MULTILINE))
-    assert set(rows) == {path.parent.name for path in package.glob("*/__init__.py")}
-    named = [package / folder / name for folder, row in rows.items() for name in re.findall(r"`(\w+\.py)`", row)]
-    assert [path for path in named if not path.is_file()] == []

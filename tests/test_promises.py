@@ -11,6 +11,7 @@ import gzip
 import inspect
 import io
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -199,3 +200,9 @@ def test_any_other_file_is_refused_in_one_line_and_left_alone(content, message, 
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
+
+
+def test_a_pickled_ready_buffer_opens_whole():
+    buffer = pickle.loads((Path(__file__).parent / "saved" / "buffer-1.pickle").read_bytes())
+    buffer.extend(buffer[:1].clone())
+    assert buffer[:]["reward"].flatten().tolist() == [0, 1, 2, 3, 0] and len(buffer.sample(2)) == 2

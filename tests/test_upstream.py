@@ -36,7 +36,7 @@ INHERITED = {
     DeviceCast: "_call _step _reset _inv_call _reset_env_preprocess _reset_on_native_autoreset",
     ObservationNorm: "_apply_transform _inv_apply_transform _apply _buffers _save_to_state_dict _load_from_state_dict",
     Pipeline: ("_inv_call _reset _reset_on_native_autoreset _rebuild_up_to _check_batched_worker_compat"),
-    CastEnv: "_step _reset _make_input_spec _reset_proc_data _simple_done",
+    CastEnv: "_step _reset _make_input_spec _reset_proc_data _simple_done _complete_done",
     LocalCollector: (
         "_frames _iter _ignore_rb _carrier _final_rollout _use_buffers _traj_pool _wrapped_policy _policy_output_keys "
         "_should_use_random_frames _maybe_set_truncated _record_stepped_frames _weight_update_lock"

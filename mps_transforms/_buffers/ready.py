@@ -17,7 +17,7 @@ from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten
 from .._transfer.mixing import mixed
-from .._transfer.pytrees import accelerator_of, brought_down
+from .._transfer.pytrees import accelerator_of, brought_down, sent
 from .._transfer.users_code import is_users
 from .sample_path import SamplePath
 from .storage import bring_down, follows_its_data, stored_on
@@ -91,9 +91,13 @@ class Ready(ReplayBuffer):
         def finished(trajectory: Any) -> Any:
             return type(trajectory)(path.finish(trajectory.data)[0])
 
+        def holds_for(trajectory: Any) -> Any:
+            with _read(None):
+                return predicate(finished(trajectory))
+
         stays = predicate is None or (hasattr(predicate, "required_keys") and path.is_plain())  # TorchRL's own.
         with _read(self):
-            found = super().query(predicate if stays else lambda each: predicate(finished(each)), **options)
+            found = super().query(predicate if stays else holds_for, **options)
         return list(map(finished, found))
 
     def set_rng(self, generator: torch.Generator | None) -> None:
@@ -131,7 +135,9 @@ def write_down(buffer: Ready, name: str, stock: Callable[..., Any], *args: Any, 
         if isinstance(buffer.storage, ListStorage) and not len(buffer.transform):  # It would keep the objects given.
             path.edits.watch(given, (args, kwargs), are_views=False)
     with _read(buffer) if name == "__setitem__" and _goes_through_a_read(args[0]) else contextlib.nullcontext():
-        return stock(buffer, *args, **kwargs)
+        result = stock(buffer, *args, **kwargs)
+    there = name in ("extend", "update_if_present") and buffer.sample_path.declared and accelerator_of(given)
+    return sent(result, there) if there else result  # TorchRL answers on the device of the frames.
 
 
 def _writing(name: str) -> Callable[..., Any]:
@@ -149,7 +155,9 @@ class _Delivering(ReplayBuffer):
         path = _current_path(self)
         _follow_generator(self)
         data, info = super().sample(batch_size, return_info=True, **options)
-        return path.finish(data, info) if return_info else path.finish(data)[0]
+        if return_info and (path.device or len(self.transform) or not follows_its_data(self)):
+            return path.finish(data, info)
+        return (path.finish(data)[0], info) if return_info else path.finish(data)[0]
 
 
 def is_local(buffer: ReplayBuffer) -> bool:
@@ -194,7 +202,7 @@ def _follow_generator(buffer: Any) -> None:
 
 
 @contextlib.contextmanager
-def _read(buffer: Ready) -> Iterator[None]:
+def _read(buffer: Ready | None) -> Iterator[None]:
     token = _reading.set(buffer)
     try:
         yield

@@ -29,6 +29,7 @@ class SamplePath:
     """
 
     generator_state: bytes | None = None
+    _ahead = 0  # How many late transforms the sample that is on its way has been through.
 
     def __init__(self) -> None:
         self.device: torch.device | None = None
@@ -36,7 +37,6 @@ class SamplePath:
         self.early = 0
         self._transforms: list[Transform] = []
         self._tried = False
-        self._ahead = 0  # How many late transforms the sample that is on its way has been through.
 
     @functools.cached_property
     def edits(self) -> Edits:

@@ -36,6 +36,8 @@ def bring_down(buffer: Any) -> None:
         _upstream.set_contents(storage, brought_down(contents))
     if not follows_its_data(buffer):
         storage.device = CPU
+    for part in (storage, buffer.writer, buffer.sampler):
+        vars(part).update(brought_down({name: each for name, each in vars(part).items() if torch.is_tensor(each)}))
     _upstream.pin_no_memory(buffer)
 
 

@@ -18,7 +18,12 @@ from .._transfer.trees import key_of, spec_leaves
 
 
 class Delivery:
-    """A collector's `postproc`: it moves the batch once, into memory of its own, then runs the user's `postproc`."""
+    """A collector's `postproc`: it moves the batch once, into memory of its own, then runs the user's `postproc`.
+
+    With `leaves_ids`, the ids of the trajectories stay on the CPU, as in TorchRL when no device to store on is named.
+    """
+
+    leaves_ids = False
 
     def __init__(self, device: torch.device, then: Callable[[TensorDictBase], TensorDictBase] | None) -> None:
         self.crossing = Crossing(device)
@@ -29,9 +34,15 @@ class Delivery:
         then = self.then
         if then is not None and self.goes_first:
             batch, then = then(brought_down(batch)), None
-        # A leaf that needn't move is still in the collector's buffer, which the next batch overwrites.
-        batch = self.crossing.send(batch, copy=True)
+        batch = self.send(batch)
         return batch if then is None else then(batch)
+
+    def send(self, batch: TensorDictBase) -> TensorDictBase:
+        """A copy, since a leaf that needn't move is still in the collector's buffer, which is used again."""
+        if not (self.leaves_ids and "collector" in batch):
+            return self.crossing.send(batch, copy=True)
+        moved = self.crossing.send(batch.exclude("collector"), copy=True).clear_device_()
+        return moved.set("collector", batch["collector"].clone())
 
 
 def check_batch_size(env: EnvBase, policy: Any, frames: int) -> None:

@@ -28,6 +28,7 @@ from .._transfer.trees import path_of, spec_keys
 from .._transfer.twins import twins_of
 from .._transfer.users_code import is_stock
 from .base import END, CurrentCollector
+from .delivery import Delivery
 from .lean_obstacles import insisting, obstacle
 from .policy import RandomActor, explaining, output_keys
 
@@ -39,6 +40,7 @@ class LocalCollector(CurrentCollector, Collector):
 
     pre_collect_hook: Callable[[], None] | None
     _carrier: TensorDictBase
+    _is_iterating = False
 
     def __init__(self, env: ActingEnv, policy: Any, loan: Loan | None, lean: bool | None = None, **kwargs: Any) -> None:
         self._acting_env, self._loan, self._lean = env, loan, lean
@@ -115,7 +117,9 @@ class LocalCollector(CurrentCollector, Collector):
         self._settle()
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()  # First, because it may change the policy.
-        return self._act(self._collect)
+        batch, delivery = self._act(self._collect), self.postproc
+        is_the_programs = batch is not None and not self._is_iterating and isinstance(delivery, Delivery)
+        return delivery.send(batch) if is_the_programs else batch
 
     def _collect(self) -> TensorDictBase:
         self._take_policy()
@@ -192,7 +196,12 @@ class LocalCollector(CurrentCollector, Collector):
         batches = super().iterator()
         while True:
             self._cut_short = True
-            if (batch := next(batches, END)) is not END and self._adds_steps:
+            try:
+                self._is_iterating = True
+                batch = next(batches, END)
+            finally:
+                self._is_iterating = False
+            if batch is not END and self._adds_steps:
                 _upstream.add_steps(self, batch)
                 batch = None
             self._cut_short = False

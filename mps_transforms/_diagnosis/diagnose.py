@@ -45,8 +45,8 @@ def diagnose(
         replay_buffer: A replay buffer for the env's data.
 
     Returns:
-        A report with `ok`, `findings`, `path`, `switch` and `advice`. Each finding has `kind`, `where`, `cause`, `repair`
-        and `error`.
+        A report with `ok`, `findings`, `path`, `switch` and `advice`. Each finding has `kind`, `where`, `cause`,
+        `repair` and `error`.
     """
     if policy is not None and not callable(policy):
         raise TypeError(f"Expected a policy, got {policy!r}. Pass device= and replay_buffer= by name.")

@@ -25,15 +25,14 @@ from .._buffers.storage import follows_its_data, stored_on
 from .._builder.simulator import has_members_on_the_device, is_misplaced
 from .._collector.arguments import DEVICES, is_honoured, listed
 from .._transfer.devices import CPU, is_mps
-from .._transfer.layers import ENTRANCES, StandIn, flatten, host_of, layers
+from .._transfer.layers import PUBLIC_STEPPING, StandIn, flatten, host_of, layers, own_entrances
 from .._transfer.pytrees import tensors_in
 from .._transfer.simulator_side import home_of
 from .._transfer.specs import wide_keys
 from .._transfer.tensors import MAX_ELEMENTS
 from .._transfer.users_code import is_users
 
-_STEPPING = ("_step", "_reset", "read_")
-_PUBLIC_STEPPING = ENTRANCES | {"maybe_reset", "rand_action"}
+_STEPPING = ("_step", "_reset", "read_", *PUBLIC_STEPPING)
 
 
 class Reason(Enum):
@@ -50,6 +49,7 @@ class Reason(Enum):
 
     PREFETCH = "it prefetches"
     FILLED = "a collector writes to it"
+    UPDATED = "it is updated from a thread"
     PINS = "it pins memory"
     CPU_STORAGE = "its storage is on the CPU and meets data on mps"
     SAMPLER = "its sampler or its generator fails on mps"
@@ -132,7 +132,8 @@ def _for_a_new_env(cls: type, args: tuple[Any, ...], options: dict[str, Any]) ->
     if not _upstream.wraps_a_library(cls) or holds_mps([args, options]):
         return None
     steps_itself = any(name.startswith(_STEPPING) for name in _own_members(cls))
-    return None if steps_itself or _own_code_names(cls, "torch", "to", "device") else Reason.WRAPPER
+    computes = _own_code_names(cls, "torch", "to", "device") or code_mentions_mps(list(graph.methods_of(cls)))
+    return None if steps_itself or computes else Reason.WRAPPER
 
 
 def _for_a_move(env: EnvBase) -> Reason | None:
@@ -173,8 +174,7 @@ def _for_a_collector(cls: type, options: dict[str, Any]) -> Reason | None:
 
 def _steps_on_the_device(env: EnvBase) -> bool:
     """Whether the user's own `step` or `reset` expects data on the device."""
-    own = {*vars(env), *_own_members(type(env))}
-    return isinstance(env, StandIn) and not _PUBLIC_STEPPING.isdisjoint(own)
+    return isinstance(env, StandIn) and bool(own_entrances(type(env)) or PUBLIC_STEPPING & vars(env).keys())
 
 
 def _for_a_buffer(write: Write) -> Reason | None:
@@ -189,6 +189,8 @@ def _for_a_buffer(write: Write) -> Reason | None:
         return Reason.PREFETCH
     if write.method == "collector":
         return Reason.FILLED
+    if write.method == "submit_update_if_present":
+        return Reason.UPDATED
     if _upstream.pins_memory(buffer):
         return Reason.PINS
     if not is_on_mps:
@@ -234,7 +236,7 @@ def _own_members(cls: type) -> dict[str, Any]:
 
 
 def _own_code_names(cls: type, *names: str, but: str = "") -> bool:
-    """Whether the user's methods of `cls`, or the user's functions that they call, use a global or attribute so named."""
+    """Whether the user's methods of `cls`, or the user's functions that they call, use one of `names`."""
     members = [member for name, member in _own_members(cls).items() if name != but]
     levels = graph.levels(members, through_code=True)
     functions = [each for _, groups in levels for each in groups.get(FunctionType, ()) if is_users(each)]

@@ -22,7 +22,7 @@ _WAITING |= {"_unique", "_unique2", "unique_consecutive", "unique_dim"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Frames that only pass a call on, and so explain nothing.
 _PLUMBING: tuple[str, ...] = (__name__, observer.__name__, "contextlib", "torch._", "torch.utils._device")
-_PLUMBING += ("torch.mps", "torch.cuda", "torch.accelerator")
+_PLUMBING += ("mps_transforms._hook", "torch.mps", "torch.cuda", "torch.accelerator")
 
 
 @dataclasses.dataclass(kw_only=True)

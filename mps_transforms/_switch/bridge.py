@@ -9,7 +9,9 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
+from torchrl.envs.batched_envs import BatchedEnvBase
 
+from .. import _upstream
 from .._builder.pipeline import Pipeline
 from .._builder.ready_env import ReadyEnv
 from .._transfer.devices import CPU
@@ -32,8 +34,8 @@ class Bridge(ReadyEnv):
     def follow_specs(self, leaves_too: bool = False) -> None:
         """Take the host's specs again if it has new ones. With `leaves_too`, pass edits on in both directions."""
         host = self.base_env
-        if (simulator := layers(host)[-1]).is_closed:
-            _ = simulator.action_spec  # A batch drops its specs as it closes, and this makes them again.
+        if not _upstream.has_input_spec(simulator := layers(host)[-1]):
+            _renew_specs(simulator)
         specs = host.input_spec, host.output_spec
         is_same = all(map(operator.is_, specs, self.followed))
         if is_same and leaves_too:
@@ -78,6 +80,12 @@ class Bridge(ReadyEnv):
         drawn = rand_action(host, None if tensordict is None else self.transform.inv(tensordict.exclude("next")))
         actions = self.transform.cast.crossing.to_device(drawn.select(*host.action_keys))
         return actions if tensordict is None else tensordict.update(actions)
+
+
+def _renew_specs(batch: Any) -> None:
+    """A batch drops its specs as it closes. On the CPU it can't make them again, because it has locked their source."""
+    if isinstance(batch, BatchedEnvBase) and not isinstance(batch.meta_data, list):
+        batch.meta_data.specs = batch.meta_data.specs.clone()
 
 
 def _leaves_of(env: EnvBase) -> _Leaves:

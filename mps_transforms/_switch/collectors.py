@@ -63,7 +63,11 @@ def _construct(stock: Callable[..., None], collector: Any, *args: Any, **kwargs:
     if (reason := reason_for(Call(type(collector), (), options))) is not None:
         log.note("collector", collector, reason)
         return _take_over(collector, {name: value for name, value in options.items() if value is not None})
-    if isinstance(env := options["create_env_fn"], EnvBase) and wide_keys(env) and asks_for_mps(options):
+    if not asks_for_mps(options):  # Its functions only spoke of mps.
+        return stock(collector, **options)
+    if not isinstance(collector, RayCollector):
+        options["no_cuda_sync"] = True  # Or TorchRL reads its downloads from mps before they have arrived.
+    if isinstance(env := options["create_env_fn"], EnvBase) and wide_keys(env):
         keep_narrowing(collector, "rollout", "reset")
         return narrowing(stock, collector, **options)
     return stock(collector, **options)
@@ -106,7 +110,14 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
         build_collector(functools.partial(_become, collector), _on_the_cpu(sources), policy, **options)
     if is_local:
         collector.env, collector.max_frames_per_traj = sources, limit
-    if is_mps(policy_device) and device == CPU and buffer is None and not named.keys() - {"env_device"}:
+    if buffer is None and named.keys() <= {"env_device"} and not (policy_device and policy_device in named.values()):
+        _leave_where_made(collector, device, policy_device)
+
+
+def _leave_where_made(collector: Any, env_device: torch.device, policy_device: torch.device | None) -> None:
+    """With no device to store on, TorchRL leaves each entry of a batch on the device of what has made it."""
+    collector.postproc.leaves_ids = env_device != CPU
+    if env_device == CPU and policy_device not in (CPU, None):
         outputs = {*output_keys(collector.policy), *collector.action_keys()}
         collector.postproc.crossing = Crossing(policy_device, [key for key in outputs if path_of(key)[0] != "next"])
 

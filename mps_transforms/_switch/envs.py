@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torchrl.envs import DeviceCastTransform, EnvBase, EnvCreator, EnvMetaData, Transform, TransformedEnv
+from torchrl.envs import DeviceCastTransform, EnvBase, EnvCreator, EnvMetaData, Transform, TransformedEnv, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -21,7 +21,7 @@ from .._hook import Hook, overriding
 from .._transfer.devices import CPU, is_mps, resolve_device
 from .._transfer.layers import flatten, host_of, layers
 from .._transfer.narrowing import narrowing
-from .._transfer.pytrees import brought_down
+from .._transfer.pytrees import accelerator_of, brought_down
 from .._transfer.simulator_side import home_of
 from .._transfer.users_code import is_users
 from .._transforms.stack import env_of
@@ -164,7 +164,10 @@ def _ready_for_the_device(stack: Transform) -> None:
 def _load(stock: Callable[..., Any], transform: Transform, state: Any) -> Any:
     """A running normaliser keeps the tensors that it loads, and `map_location` may have put them on the device."""
     env = env_of(transform)
-    return stock(transform, brought_down(state) if env is not None and home_of(layers(env)[-1]) == CPU else state)
+    if env is None or home_of(layers(env)[-1]) != CPU or accelerator_of(state) is None:
+        return stock(transform, state)
+    stock(transform, brought_down(state))
+    return _upstream.match_running_stats(transform) if isinstance(transform, VecNormV2) else None
 
 
 def _casts_to_mps(transform: Any) -> list[DeviceCastTransform]:

@@ -21,8 +21,9 @@ from torchrl.envs import EnvBase, TransformedEnv
 from .. import _upstream
 from .._diagnosis.reasons import Reason
 from .._transfer.devices import CPU, is_mps, resolve_device
-from .._transfer.layers import StandIn, host_of
+from .._transfer.layers import StandIn, host_of, own_entrances
 from .._transfer.mixing import mixed
+from .._transfer.narrowing import narrowing
 from .._transfer.pytrees import accelerator_of, brought_down, sent
 from .._transfer.twins import twins_of
 from .._transfer.users_code import is_users
@@ -85,8 +86,8 @@ class Face(StandIn):
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = is_users(self.stock_class) and not _upstream.wraps_a_library(self.stock_class)
         if is_own and isinstance(value, Tensor | torch.nn.Module) and is_mps(_device_of(value)):
-            take_face_off(self).to("mps")  # Its own code will compute with that.
-            setattr(self, name, value)
+            setattr(take_face_off(self), name, value)
+            self.to("mps")  # As a stock env, since its own code will compute with that.
         else:
             setattr(self.host, name, _down(value) if isinstance(value, TensorSpec | EnvBase) else value)
             _ = self.host
@@ -187,7 +188,14 @@ def _wrap(env: Any, base_env: EnvBase) -> None:
 
 @functools.cache
 def _face_class(cls: type) -> Any:
-    return mixed(cls, Face, _beneath(next(each for each in cls.__mro__ if _is_torchrls(each))))
+    face_class = mixed(cls, Face, _beneath(next(each for each in cls.__mro__ if _is_torchrls(each))))
+    for name in own_entrances(cls):  # They were written for the CPU, perhaps with float64.
+        setattr(face_class, name, functools.partialmethod(_narrowing_call, name))
+    return face_class
+
+
+def _narrowing_call(face: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return narrowing(getattr(super(Face, face), name), *args, **kwargs)
 
 
 @functools.cache
@@ -198,6 +206,8 @@ def _beneath(library: type) -> type:
     for name, member in members.items():
         is_public = not name.startswith("_") or name in ("__getitem__", "__setitem__")
         if not is_public or name in passed or name in _RUN_ON_THE_FACE or name in vars(_Beneath):
+            continue
+        if member is vars(EnvBase)["set_seed"]:  # It calls the user's `_set_seed`, or a wrapper's, which resets.
             continue
         if isinstance(member, property):
             is_spec = name == "specs" or name.removesuffix("_unbatched").endswith("_spec")

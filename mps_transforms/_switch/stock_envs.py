@@ -9,7 +9,7 @@ from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.devices import is_mps
-from .._transfer.layers import StandIn, layers
+from .._transfer.layers import StandIn, layers, own_entrances
 from .._transfer.narrowing import keep_narrowing, narrowing
 from .._transfer.pytrees import sent, tensors_in
 from .._transfer.specs import wide_keys
@@ -26,6 +26,7 @@ def narrowed(env: Any) -> Any:
         if is_mps(layer.device) and not isinstance(layer, StandIn):
             log.note_use()
             keep_narrowing(layer, "_step", "_reset", call=_with_narrow_output)
+            keep_narrowing(layer, *own_entrances(type(layer)))
             for name in _SPECS if not isinstance(layer, TransformedEnv) and wide_keys(layer) else ():
                 setattr(layer, name, narrowing(map_spec, getattr(layer, name), _narrow_spec, layer.device))
     return env

@@ -7,11 +7,13 @@ import re
 _PATTERNS = {
     "float64": r"MPS.*float64|float64.*MPS",
     "no-kernel": r"not currently implemented for the MPS",
-    "device": (
-        r"(?i)\b(mps|cuda)\b.*\bcpu\b|\bcpu\b.*(\bmps|\bcuda\b|to be on GPU)|two devices|allocated on MPS"
-        r"|(mps|cuda)(:\d)? device type tensor to numpy|(MPS|cuda\.)FloatT|expected on mps"
-    ),
     "cuda": r"not compiled with CUDA|Cannot initialize CUDA|no NVIDIA driver|No CUDA GPUs",
+    "device": (  # PyTorch's and tensordict's own words. A message that merely names two devices is something else.
+        r"(?i)on the same device|two devices|allocated on MPS|expected it to be on GPU|expected on mps"
+        r"|(mps|cuda)(:\d)? device type tensor to numpy|(MPS|cuda\.)FloatT"
+        r"|(expected|attempted|found|got) .*\b(mps|cuda):\d.*\bcpu\b"
+        r"|(expected|attempted|found|got) .*\bcpu\b.*\b(mps|cuda):\d"
+    ),
 }
 
 

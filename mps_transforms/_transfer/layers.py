@@ -6,10 +6,13 @@ from typing import Any
 
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
-from .users_code import replaced_methods
+from .users_code import is_users, replaced_methods
 
 ENTRANCES = frozenset({"step", "reset", "step_and_maybe_reset"})
 """The methods by which a program steps an env."""
+
+PUBLIC_STEPPING = ENTRANCES | {"maybe_reset", "rand_action"}
+"""Those, and the others that a collector calls."""
 
 
 class StandIn:
@@ -33,6 +36,11 @@ class StandIn:
 def host_of(env: Any) -> Any:
     """`env`, or the env that it stands in for."""
     return env.host if isinstance(env, StandIn) else env
+
+
+def own_entrances(cls: type) -> list[str]:
+    """Those of `PUBLIC_STEPPING` that the user's class overrides."""
+    return [name for name in PUBLIC_STEPPING if any(is_users(base) and name in vars(base) for base in cls.__mro__)]
 
 
 def layers(env: EnvBase) -> list[Any]:

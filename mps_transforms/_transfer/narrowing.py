@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
 from .device_errors import device_fault
+from .devices import is_mps
 from .tensors import NARROW, keep_until_wait, move, narrow
 
 
@@ -23,6 +24,8 @@ class Narrowing(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and args[0].is_cpu and any(map(is_mps, (*args, *(kwargs or {}).values()))):
+            keep_until_wait(args[:1])  # TorchRL uploads without waiting, and then drops the source.
         try:
             return func(*args, **kwargs or {})
         except (TypeError, RuntimeError) as error:

@@ -318,3 +318,24 @@ def test_a_transform_that_turns_out_to_use_the_device_runs_once_for_each_sample(
     )
     buffer.extend(TensorDict(x=torch.full((4,), 8.0), batch_size=[4]))
     assert [buffer.sample()["x"].tolist() for _ in range(3)] == [[5, 5]] * 3
+
+
+@pytest.mark.parametrize("prefetch", [None, 2])
+def test_a_generator_on_the_device_decides_the_samples_and_is_saved(prefetch):
+    generator = torch.Generator(DEVICE).manual_seed(3)
+    buffer = rl.ReplayBuffer(storage=rl.LazyTensorStorage(99), generator=generator, batch_size=8, prefetch=prefetch)
+    ready_buffer(buffer, DEVICE).extend(torch.arange(99))
+    first, second = buffer.sample().tolist(), buffer.sample().tolist()
+    generator.manual_seed(3)
+    assert buffer.sample().tolist() == first != second
+    state, following = copy.deepcopy(buffer.state_dict()), buffer.sample().tolist()
+    buffer.load_state_dict(state)
+    assert prefetch or buffer.sample().tolist() == following == second
+
+
+def test_a_query_and_its_predicate_get_trajectories_on_the_device():
+    buffer = ready_buffer(rl.ReplayBuffer(storage=rl.LazyTensorStorage(4)), DEVICE)
+    ends = {"done": torch.tensor([[False], [True]] * 2), "reward": torch.arange(4.0).double()[:, None]}
+    buffer.extend(TensorDict(next=ends, batch_size=[4]))
+    (found,) = buffer.query(lambda each: each.reward.sum() > torch.full((1,), 2.0, device=DEVICE))
+    assert found.reward.device == DEVICE and found.reward.flatten().tolist() == [2, 3]

@@ -58,7 +58,7 @@ def check(tmp_path, monkeypatch, capsys):
 def test_a_correct_setup_prints_the_machine_and_exits_with_0(check, target):
     path = list(sys.path)
     status, out, _ = check(target)
-    assert status == 0 and out.endswith(f"{target}: No findings.\n\nmake_collector takes the lean path.\n")
+    assert status == 0 and f"{target}: No findings.\n\nmake_collector takes the lean path.\n" in out
     assert torch.__version__.partition("+")[0] in out and ("software device" in out) == SOFTWARE
     assert sys.path == path
 

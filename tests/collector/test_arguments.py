@@ -83,7 +83,7 @@ PROCESSES = [
     ({"preemptive_threshold": 1.0, "num_threads": 1, "num_sub_threads": 1, "track_traj_ids": True}, acted),
     ({"sync": False}, lambda c, batch: batch.shape == (4,)),
 ]
-REFUSED = {"weight_sync_schemes": {}, "weight_updater": print, "collector_class": Collector}
+REFUSED = {"weight_sync_schemes": {"policy": print}, "weight_updater": print, "collector_class": print}
 # test_on_ray.py gives these.
 TRIED_ON_RAY = """
 collector_kwargs max_weight_update_interval num_workers_per_collector ray_init_config remote_configs

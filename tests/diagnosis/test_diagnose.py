@@ -432,7 +432,7 @@ class TestReport:
     def test_text_holds_the_key_the_cause_and_the_repair(self):
         report = diagnose(Noise(torch.float64), device=NAME)
         assert not report.ok and str(report) == repr(report)
-        assert str(report).removesuffix(f"\n\n{report.path}").splitlines() == [
+        assert str(report).partition(f"\n\n{report.path}")[0].splitlines() == [
             "1 finding",
             "",
             "1. [float64] 'observation'",

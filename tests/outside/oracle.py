@@ -14,11 +14,11 @@ from pathlib import Path
 from programs import HERE, ON_MPS, QUIET
 
 SUITES = {"Transforms": "transforms", "Collectors": "test_collectors.py", "Replay buffers": "rb"}
+EXCUSED = r"^$"
 CAUSES = {  # The first that matches the error and the test's line.
     "The test's own line puts float64 on `mps`": r"float64",
     "An operator that MPS lacks": r"not currently implemented",
     "It asserts on a private part, or on where the policy's input is": r"assert .*\._\w+|assert tensordict\.device",
-    "It edits its frames after storing them, and expects a list storage to show that": r"assert_close\(td2\[idx0\]",
     "It compares or combines data on `mps` with its own on the CPU": r"same device|mps.*cpu|cpu.*mps|numpy",
     "Another assertion": r"^(AssertionError|assert|Failed)",
     "Another error": "",
@@ -65,7 +65,13 @@ def main():
     print("\n| Cause of a failure under `install()` | Tests |\n| --- | --- |")
     for cause, count in causes.most_common():
         print(f"| {cause} | {count} |")
+    harmed = sorted(passed["stock"] - passed["run"])
+    print(f"\nThese {len(harmed)} pass on stock `mps` and fail under `install()`:")
+    for test in harmed:
+        print(f"- `{test}`: {found['run'].get(test, {}).get('line')}")
+    unexcused = [test for test in harmed if not re.search(EXCUSED, test)]
+    return f"Harmed by the switch: {', '.join(unexcused)}" if unexcused else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

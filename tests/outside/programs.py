@@ -40,7 +40,10 @@ def run(checkout, path, way, log):
     with tempfile.TemporaryDirectory() as folder:
         script = Path(shutil.copytree((checkout / path).parent, Path(folder, "copy")), Path(path).name)
         lines = {name: value.format(device=device) for name, value in entry.get("lines", {}).items()}
-        script.write_text(with_lines(script.read_text(), lines))
+        source = with_lines(script.read_text(), lines)
+        if entry.get("names_cuda"):
+            source = re.sub(r'"cuda(:0)?"', '"cpu"' if way == "cpu" else '"mps:0"', source)
+        script.write_text(source)
         settings = entry.get("settings", "").format(**TABLE["shared"], device=device).format(device=device).split()
         report = Path(folder, "counts.json")
         start = [sys.executable] if way == "cpu" else [ON_MPS, sys.executable, HERE / "probe.py", report, way]
@@ -90,6 +93,9 @@ def row(args, path):
     cells = {}
     for way in ("cpu", "stock", "run"):
         name = args.out / f"{path.partition('/')[2].replace('/', '.')}.{way}"
+        if way == "cpu" and TABLE["programs"][path].get("only_on_mps"):
+            cells[way] = "runs"
+            continue
         if (way == "stock" and TABLE["programs"][path].get("idle")) or cells.get("cpu", "runs") != "runs":
             cells[way] = ""
             continue

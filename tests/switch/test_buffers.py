@@ -37,7 +37,7 @@ def test_samples_are_the_cpus_and_lie_where_stock_torchrl_puts_them(way, prefetc
     def program(device):
         options, place = WAYS[way](device)
         buffer = rl.TensorDictReplayBuffer(batch_size=4, prefetch=prefetch, generator=torch.Generator(), **options)
-        given = {"replay_buffer": buffer} if filled_by == "a collector" else {}
+        given = {"device": device} | ({"replay_buffer": buffer} if filled_by == "a collector" else {})
         for batch in Collector(game(device), player(device), frames_per_batch=8, total_frames=16, **given):
             if batch is not None:
                 buffer.extend(batch)

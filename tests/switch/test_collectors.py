@@ -3,8 +3,9 @@ import time
 
 import pytest
 import torch
+import torchrl
 from device import CPU, DEVICE, traffic
-from kit import acting, assert_acted_by, assert_close, assert_on
+from kit import acting, assert_acted_by, assert_close, assert_delivered, assert_on
 from switch_kit import both_ways, game, player, simulator
 from torchrl import collectors, envs
 from torchrl.collectors import Collector
@@ -86,7 +87,7 @@ def test_a_policy_whose_code_needs_the_device_acts_there(kind):
     policy = acting(network if kind == "global" else lambda observation: network(observation))
     with install():
         batch = next(iter(Collector(game(DEVICE), policy, **SIZES)))
-    assert_on(batch)
+    assert_delivered(batch)
     assert_close(batch["action"], network(batch["observation"]))
 
 
@@ -141,7 +142,7 @@ def test_workers_keep_stock_defaults(make, shape, kind):
         batch = next(iter(collector))
         collector.shutdown()
     assert batch.shape == shape and isinstance(collector, getattr(collectors, kind))
-    assert_on(batch)
+    assert_delivered(batch)
     assert_acted_by(policy, batch)
 
 
@@ -154,5 +155,34 @@ def test_a_ray_collector():
         batch = next(iter(collector))
         collector.shutdown(shutdown_ray=True)
     assert isinstance(collector, RayCollector)
-    assert_on(batch)
+    assert_delivered(batch)
+    assert_acted_by(policy, batch)
+
+
+def test_a_weight_updater_is_given_to_a_stock_collector():
+    class Updater(collectors.VanillaWeightUpdater):
+        def push_weights(self, *args, **kwargs):
+            self.pushed = True
+
+    with install():
+        updater = Updater(policy_weights=None)
+        collector = Collector(game(DEVICE), player(DEVICE), weight_updater=updater, **SIZES)
+        collector.update_policy_weights_()
+    assert type(collector) is Collector and updater.pushed and collector.next()["observation"].is_mps
+
+
+@pytest.mark.usefixtures("start_method")
+def test_the_backend_of_the_context_is_kept():
+    with install(), torchrl.service_backend("process"):
+        collector = Collector(functools.partial(game, None), player(DEVICE), policy_device=DEVICE, **SIZES)
+    batch = collector.next()
+    collector.shutdown()
+    assert isinstance(collector, collectors.MultiCollector) and batch["action"].is_mps and batch["observation"].is_cpu
+
+
+def test_a_collector_that_stays_stock_waits_for_its_actions():
+    with install():
+        collector = Collector(game("cpu"), policy := player(DEVICE), policy_device=DEVICE, return_same_td=True, **SIZES)
+        batch = collector.next()
+    assert type(collector) is Collector and batch["next", "reward"].isfinite().all()
     assert_acted_by(policy, batch)

@@ -146,7 +146,7 @@ class Counting(envs.EnvBase):
         pass
 
 
-def test_the_users_own_simulator_runs_on_the_cpu_however_it_is_told_the_device():
+def test_the_users_own_simulator_gives_float32_however_it_is_told_the_device():
     with install():
         for env in (Counting(), Counting("mps"), Counting(device=DEVICE), Wide().to(DEVICE)):
             assert_on(env.rollout(3))

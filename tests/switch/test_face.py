@@ -87,3 +87,31 @@ def test_a_video_has_the_cpus_frames():
         return [TensorDict(video=logger.video)]
 
     assert both_ways(program)[0]["video"].shape[:3] == (1, 2, 3)
+
+
+@pytest.mark.usefixtures("switched")
+def test_reset_gets_all_of_the_callers_keys():
+    class Started(Wide):
+        def _reset(self, tensordict):
+            return super()._reset(None).set("observation", tensordict["start"].double())
+
+    start = torch.arange(3.0, device=DEVICE)
+    assert Started().to(DEVICE).reset(TensorDict(start=start))["observation"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.usefixtures("switched")
+def test_running_statistics_that_were_loaded_onto_the_device_come_down():
+    trained, fresh = (envs.TransformedEnv(simulator(DEVICE), envs.VecNormV2(["observation"])) for _ in range(2))
+    trained.rollout(5)
+    state = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.float().to(DEVICE), trained.state_dict())
+    fresh.transform.load_state_dict(state)
+    assert fresh.transform.loc["observation"].is_cpu
+    assert_on(fresh.rollout(2))
+
+
+@pytest.mark.usefixtures("switched")
+def test_a_closed_batch_keeps_its_specs_and_starts_again():
+    env = envs.SerialEnv(2, lambda: game(DEVICE))
+    env.reset(), env.close()
+    assert env.action_spec.shape == (2, 1)
+    assert_on(env.reset())

@@ -107,9 +107,10 @@ def test_one_line_is_logged_for_each_kind_of_object(caplog):
     with install():
         for _ in range(2):
             Collector(game(DEVICE), player(DEVICE), frames_per_batch=2)
-            ReplayBuffer(storage=LazyTensorStorage(2, device=DEVICE))
+            ReplayBuffer(storage=LazyTensorStorage(2, device=DEVICE), batch_size=1, prefetch=1)
     lines = [each.getMessage() for each in caplog.records if each.name == "mps_transforms"]
     assert [line.split(": ")[1] for line in lines] == ["GymEnv", "Collector", "ReplayBuffer"]
+    assert "it prefetches, so frames are kept on the CPU" in lines[2]
 
 
 def test_an_unknown_torchrl_is_refused_by_name(monkeypatch):
