@@ -20,19 +20,24 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 
 def pass_on() -> Callable[[], None]:
     """Open the log, and put `startup/sitecustomize.py` first on the path of new Pythons. Return what undoes that."""
-    undo, process = contextlib.ExitStack(), os.getpid()
+    undo = contextlib.ExitStack()
     if log.folder is None:
         folder = tempfile.mkdtemp(prefix="mps-transforms-")
         log.open(Path(folder))
         atexit.register(undo.close)
         undo.callback(atexit.unregister, undo.close)
         undo.callback(log.open, None)
-        undo.callback(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+        undo.callback(_remove, folder, os.getpid())
         undo.callback(os.environ.pop, FOLDER, None)
         undo.callback(lambda: _set_path([each for each in _path() if each != _STARTUP]))
         os.environ[FOLDER] = folder
         _set_path([_STARTUP, *_path()])
     return undo.close
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits the exit handlers.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _path() -> list[str]:

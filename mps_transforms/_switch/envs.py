@@ -60,18 +60,18 @@ def _construct(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) 
     return stock(cls, *args, **kwargs)
 
 
-def _default_device(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
+def _default_device(cls: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     default = inspect.signature(cls.__init__).parameters.get("device") if is_users(cls) and not args else None
     return {"device": default.default} if default and is_mps(default.default) else {}
 
 
-def _may_name_mps(cls: type, given: Any) -> bool:
+def _may_name_mps(cls: Any, given: Any) -> bool:
     return code_mentions_mps(cls.__init__) or mentions_mps(given)
 
 
 def _batched(stock: Callable[..., Any], cls: type, asked: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     """Whether its members are on the device shows only as TorchRL builds one for its specs."""
-    devices: list[torch.device] = []
+    devices: list[Any] = []
     token = _members.set(devices)
     try:
         batch = stock(cls, *args, **{name: _as_cpu(value) for name, value in kwargs.items()})

@@ -59,6 +59,8 @@ class Face(StandIn):
     """Comes before the user's class, whose `_step` and `_reset` so run on the host."""
 
     stock_class: type
+    device: torch.device
+    to: Any
 
     @property
     def host(self) -> EnvBase:
@@ -148,7 +150,7 @@ def with_face(
     """`host` as an env on `device`. `base_env` is the face that the program has wrapped, if it has."""
     if device == CPU:
         return host
-    face = object.__new__(_face_class(type(host)))
+    face = object.__new__(_face_class(host.__class__))
     object.__setattr__(face, "__dict__", vars(host))
     _behind[face] = _Behind(host, device, reason, base_env)
     log.note("env", host, reason)
@@ -166,7 +168,7 @@ def give_face(env: Any, device: torch.device, reason: Reason) -> None:
         give_face(base, device, reason)
         _wrap(host, base.host)
     _behind[env] = _Behind(host, device, reason, base)
-    object.__setattr__(env, "__class__", _face_class(type(env)))
+    object.__setattr__(env, "__class__", _face_class(env.__class__))
     log.note("env", host, reason)
 
 

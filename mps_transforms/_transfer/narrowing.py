@@ -69,9 +69,9 @@ def _narrowed(value: Any) -> Any:
         keep_until_wait([value := narrow(value)])  # The caller may upload it without waiting.
     elif isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64:
         return value.astype(np.float32)
-    elif isinstance(value, torch.dtype) or value is float:
-        return torch.float32 if value is float else NARROW.get(value, value)
-    return value
+    elif isinstance(value, torch.dtype):
+        return NARROW.get(value, value)
+    return torch.float32 if value is float else value
 
 
 def _on_mps(value: Any) -> Any:
