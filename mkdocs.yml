@@ -12,6 +12,7 @@ nav:
       - Getting started: index.md
       - Running with no edit: switch.md
       - Moving a script over: porting.md
+      - Your own env: own-env.md
       - Recipes: recipes.md
       - Choosing a placement: placement.md
       - Workers and Ray: workers.md

@@ -26,10 +26,10 @@ def pool(workload):
     return envpool.make_gymnasium(workload.name, num_envs=workload.envs, num_threads=1)
 
 
-def ours(workload, frames, simulator=lambda workload: workload.simulator(), **options):
+def ours(workload, frames, simulator=lambda workload: workload.simulator(), stats="fixed", **options):
     from mps_transforms import make_collector, mps_ready
 
-    env = mps_ready(simulator(workload), StepCounter(), device=DEVICE, normalize=not workload.pixels)
+    env = mps_ready(simulator(workload), StepCounter(), device=DEVICE, normalize=not workload.pixels, stats=stats)
     env.set_seed(0)
     return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames, **options).next
 
@@ -88,6 +88,7 @@ CONTENDERS = [
     ("Stock TorchRL, all on the CPU", stock, {}, ()),
     ("Stock TorchRL, actor on mps", stock, {"policy_on": DEVICE, "policy_device": DEVICE, "env_device": "cpu"}, ()),
     ("mps-transforms", ours, {}, ()),
+    ("mps-transforms, running statistics", ours, {"stats": "running"}, ("tutorial", "16 envs")),
     ("mps-transforms, vector env", ours, {"simulator": vector_env}, ("16 envs",)),
     ("mps-transforms, EnvPool", ours, {"simulator": pool}, ("16 envs",)),
     ("mps-transforms, lean=False", ours, {"lean": False}, ()),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._collector.make_collector import make_collector
     from ._diagnosis.diagnose import diagnose
     from ._diagnosis.watch import watch_transfers
+    from ._export.export_policy import export_policy
     from ._ppo.load_policy import load_policy
     from ._switch.install import install
     from ._transforms.casts import KeyedDeviceCast, SafeDeviceCast
@@ -21,6 +22,7 @@ __all__ = [
     "ReadyEnv",
     "SafeDeviceCast",
     "diagnose",
+    "export_policy",
     "install",
     "load_policy",
     "make_collector",
@@ -35,6 +37,7 @@ _HOMES = {
     "ReadyEnv": "_builder.ready_env",
     "SafeDeviceCast": "_transforms.casts",
     "diagnose": "_diagnosis.diagnose",
+    "export_policy": "_export.export_policy",
     "install": "_switch.install",
     "load_policy": "_ppo.load_policy",
     "make_collector": "_collector.make_collector",

@@ -24,6 +24,7 @@ import torch
 import torch._dynamo
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -217,6 +218,27 @@ def match_running_stats(norm: VecNormV2) -> None:
             for key, value in list(stats.items(True, True)):
                 if data[key].is_floating_point() and data[key].dtype != value.dtype:
                     stats.unlock_().set(key, value.to(data[key].dtype))
+
+
+def running_stats(norm: Transform) -> list[TensorDictBase]:
+    """The decayed means of the values and of their squares, and the counts, which a `VecNormV2` updates in place."""
+    has_some = isinstance(norm, VecNormV2) and norm.stateful and norm._loc is not None
+    return [norm._loc, norm._var, norm._count] if has_some else []
+
+
+def set_running_stats(norm: VecNormV2, stats: Sequence[TensorDictBase]) -> None:
+    norm._loc, norm._var, norm._count = stats
+
+
+def share_running_stats(norm: VecNormV2, other: VecNormV2) -> None:
+    """Give `other` the tensors of `norm`, if it has ones like them. `clone` makes a copy, and no public call shares."""
+    layouts = [
+        [(v.dtype, v.shape) for v in stats[0].values(True, True)]
+        for stats in map(running_stats, (norm, other))
+        if stats
+    ]
+    if len(layouts) == 2 and layouts[0] == layouts[1]:
+        set_running_stats(other, running_stats(norm))
 
 
 def renew_counters(transforms: list[Transform]) -> None:
@@ -445,6 +467,22 @@ def add_policy_transforms(env: EnvBase, policy: Any) -> None:
     """Append what `auto_register_policy_transforms=True` would, early enough to place the policy's inputs."""
     for transform in _compute_missing_env_transforms(env, policy):
         env.append_transform(transform)
+
+
+def forget_input_shapes(program: Any, inputs: list[Any]) -> None:
+    """Give each size of these inputs a symbol of its own, but the first's batch. `module()` checks all others."""
+    for node in inputs:
+        example = node.meta["val"]
+        shapes, sizes = example.fake_mode.shape_env, list(example.shape)
+        for dim in range(node is inputs[0], example.ndim):
+            size = max(2, sizes[dim].node.hint if isinstance(sizes[dim], torch.SymInt) else sizes[dim])
+            source = torch._dynamo.source.ConstantSource(f"{node.name}_{dim}")
+            symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+            sizes[dim] = shapes.create_symintnode(symbol, hint=size, source=source)
+            program.range_constraints[symbol] = shapes.var_to_range[symbol]
+        with example.fake_mode:
+            node.meta["val"] = example.new_empty(sizes)
+    program._guards_code = []
 
 
 @contextlib.contextmanager

@@ -8,8 +8,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_acting": 4}
-LAYERS |= {"_lean": 5, "_collector": 6, "_buffers": 6, "_diagnosis": 7, "_switch": 8, "_ppo": 8, "_cli": 9}
+LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_acting": 4, "_export": 5}
+LAYERS |= {
+    "_lean": 5,
+    "_export": 5,
+    "_collector": 6,
+    "_buffers": 6,
+    "_diagnosis": 7,
+    "_switch": 8,
+    "_ppo": 8,
+    "_cli": 9,
+}
 
 
 def modules(folder):

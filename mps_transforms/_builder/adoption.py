@@ -44,6 +44,8 @@ def duplicate(transform: Transform) -> Transform:
     for name, value in vars(copy).items():
         if isinstance(value, MethodType) and value.__self__ is transform:  # It would lead back to the original's env.
             vars(copy)[name] = MethodType(value.__func__, copy)
+    if getattr(copy, "follows", False):
+        return copy
     unshare_lazy_buffers(copy)
     for name, buffer in copy.named_buffers(recurse=False):
         if not nn.parameter.is_lazy(buffer):
@@ -51,8 +53,8 @@ def duplicate(transform: Transform) -> Transform:
     return copy
 
 
-def release(transforms: list[Transform], undo: contextlib.ExitStack) -> None:
-    """Leave copies in the envs that hold `transforms`, so that the objects which the user holds can move on."""
+def release(transforms: list[Transform], undo: contextlib.ExitStack) -> dict[Transform, Transform]:
+    """Leave copies in the envs that hold `transforms`, so that the user's objects can move on. Return the copies."""
     holders: dict[Any, dict[Transform, Transform]] = {}
     for transform in transforms:
         if env_of(transform) is not None:
@@ -67,13 +69,19 @@ def release(transforms: list[Transform], undo: contextlib.ExitStack) -> None:
                 if _upstream.holds_recent_frames(name):  # They have the dtype and the batch size of the earlier env.
                     setattr(module, name, nn.UninitializedBuffer())
                     undo.callback(setattr, module, name, buffer)
+    return {transform: copy for copies in holders.values() for transform, copy in copies.items()}
 
 
-def place(transform: Transform, device: torch.device) -> None:
-    """Put the state of `transform` on `device`. A stock normaliser becomes ours and stays the same object."""
+def adopt(transform: Transform) -> None:
+    """Make a stock normaliser ours. It stays the same object."""
     if type(transform) is envs.ObservationNorm and is_stock_class(envs.ObservationNorm):
         transform.__class__ = ObservationNorm
         transform.standard_normal = transform.standard_normal.to(CPU)
+
+
+def place(transform: Transform, device: torch.device) -> None:
+    """Put the state of `transform` on `device`. A stock normaliser is adopted."""
+    adopt(transform)
     if device.type == "mps" and any(t.dtype in NARROW for t in (*transform.parameters(), *transform.buffers())):
         transform.float()
     transform.to(device)

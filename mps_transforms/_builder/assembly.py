@@ -17,8 +17,9 @@ from .._transfer.trees import spec_keys, unknown_key
 from .._transforms.casts import DeviceCast
 from .._transforms.norm import ObservationNorm, calibrate, normalisers
 from .._transforms.stack import env_of, specs_before
-from .adoption import duplicate, place, release
+from .adoption import adopt, duplicate, place, release
 from .ordering import arrange
+from .sharing import share
 
 statistics_follow = contextvars.ContextVar("statistics_follow", default=False)
 """Set while a worker runs the user's env function. No argument could tell the `mps_ready` in there not to calibrate."""
@@ -62,7 +63,7 @@ def assemble(stack: Assembled, transforms: Sequence[Transform], cast: DeviceCast
         arranged[duplicate(transform) if transform in arranged else transform] = None
     previous = flatten(stack)
     with contextlib.ExitStack() as undo:
-        release([transform for transform in arranged if env_of(transform) is not env], undo)
+        copies = release([transform for transform in arranged if env_of(transform) is not env], undo)
         for transform in arranged:
             if env_of(transform) is not env:
                 transform.eval()
@@ -79,6 +80,11 @@ def assemble(stack: Assembled, transforms: Sequence[Transform], cast: DeviceCast
             stack.calibrated_here |= bool(pending)
             calibrate(normalisers(pending), stack.stats_frames)
         undo.pop_all()
+    for transform, copy in copies.items():
+        adopt(copy)
+        share(transform, copy)
+        if isinstance(copy, ObservationNorm) and (earlier := env_of(copy)) is not None:
+            earlier.empty_cache()
 
 
 def _check_keys(env: envs.TransformedEnv) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torchrl.envs import default_info_dict_reader
+from torchrl.envs import EnvBase, GymLikeEnv, default_info_dict_reader
+from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._transfer.trees import Path, check_depth, key_of
+from .._transfer.trees import Path, check_depth, key_of, spec_keys
 
 
 class InfoReader(default_info_dict_reader):
@@ -57,3 +58,16 @@ def forgiving(reader: Any, ignore_private: bool) -> Any:
     if type(reader) is default_info_dict_reader:
         reader.__class__ = InfoReader
     return InfoReader(ignore_private=ignore_private) if reader is None else reader
+
+
+def info_keys(simulator: EnvBase) -> list[NestedKey]:
+    """The keys that `simulator`, or the first of its members, reads from a Gymnasium env's `info`."""
+    if not isinstance(simulator, BatchedEnvBase):
+        readers = simulator.info_dict_reader if isinstance(simulator, GymLikeEnv) else ()
+    elif "Gym" in (simulator.meta_data[0] if isinstance(simulator.meta_data, list) else simulator.meta_data).env_str:
+        if simulator.is_closed:
+            simulator.start()
+        readers = next(iter(simulator.info_dict_reader))
+    else:
+        readers = ()
+    return spec_keys(*(getattr(reader, "info_spec", None) for reader in readers))

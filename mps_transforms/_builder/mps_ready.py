@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from numbers import Integral
+from typing import Any, Literal
 
+import torch
 from tensordict import NestedKey
 from torchrl import envs
 from torchrl.data.utils import CloudpickleWrapper
@@ -21,10 +23,11 @@ from .._transforms.casts import KeyedDeviceCast, cast_to
 from .adoption import as_transforms
 from .assembly import assemble
 from .gymnasium_envs import count_from_zero
-from .normalize import with_normalisers
+from .normalize import set_running, with_normalisers
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
 from .seeds import new_seed
+from .sharing import with_followers
 from .simulator import enters_publicly, make_batch, make_env, settle
 
 _ADDED_AS = "_added_by_mps_ready_as"
@@ -38,6 +41,8 @@ def mps_ready(
     normalize: bool | NestedKey | Iterable[NestedKey] = False,
     stats_frames: int = 1000,
     num_envs: int | None = None,
+    stats: Literal["fixed", "running"] | EnvBase = "fixed",
+    seed: int | None = None,
 ) -> ReadyEnv:
     """Make `env` deliver float32 data on the device, while its simulator and its transforms run where they belong.
 
@@ -53,14 +58,21 @@ def mps_ready(
         num_envs: Make a batch of this many from the id or the function. Its members share the transforms that are
             given here, and so one set of statistics. A seed that the function sets is the first member's, and the
             others' follow from it. Without one, `torch.manual_seed` decides.
+        stats: `"running"` has the calibrated statistics go on learning, from all members and workers, between batches
+            and rollouts. Another env lends its own: the same keys are normalised by its statistics of the moment, and
+            this env never changes them.
+        seed: The same seed gives the same statistics and episodes. As `env.set_seed` does, it seeds PyTorch too.
 
     Returns:
         A `TransformedEnv` that ends in the cast.
     """
     refuse_default_device()
     stats_frames = check_frames("stats_frames", stats_frames)
+    _check_options(stats, seed)
     added = as_transforms(transforms)
     device = None if device is None else resolve_device(device)
+    if seed is not None:
+        torch.manual_seed(seed)
     given = make_env(env) if num_envs is None else make_batch(env, num_envs)
     simulator, inherited = unwrap(given)
     link_action_specs(given)
@@ -74,9 +86,15 @@ def mps_ready(
 
     simulator = settle(simulator)
     count_from_zero(simulator)
-    if normalize not in (False, None):
+    if isinstance(stats, EnvBase):
+        stack = with_followers(stack, stats)
+    elif normalize not in (False, None):
         stack = with_normalisers(simulator, stack, None if normalize is True else as_keys(normalize), cast.device)
-    if (
+    if stats == "running":
+        set_running(stack)
+    if seed is not None:
+        simulator.set_seed(int(seed))
+    elif (
         isinstance(env, str)
         and num_envs is None
         and any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in stack)
@@ -87,6 +105,8 @@ def mps_ready(
     ready = ReadyEnv(simulator, pipeline := Pipeline())
     pipeline.stats_frames, pipeline.enters_publicly = stats_frames, enters_publicly(given)
     assemble(pipeline, stack, cast)
+    if seed is not None:  # So that the episodes don't depend on whether it has been calibrated.
+        simulator.set_seed(int(seed))
     if isinstance(env, ReadyEnv):
         pipeline.source = env.transform.source
     elif num_envs is not None:
@@ -94,6 +114,13 @@ def mps_ready(
     elif isinstance(env, str) or (callable(env) and not isinstance(env, EnvBase)):
         pipeline.source = env if isinstance(env, str) else CloudpickleWrapper(env)
     return ready
+
+
+def _check_options(stats: Any, seed: Any) -> None:
+    if not isinstance(stats, EnvBase) and not (isinstance(stats, str) and stats in ("fixed", "running")):
+        raise ValueError(f"Unknown stats={stats!r}. Use 'fixed', 'running', or the env whose statistics to follow.")
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32):
+        raise ValueError(f"seed={seed!r} must be a whole number from 0 to 2**32 - 1, or be left out.")
 
 
 def _merge(inherited: list[Transform], added: list[Transform]) -> list[Transform]:

@@ -15,12 +15,12 @@ from .._transfer.trees import dtype_of, key_of, spec_keys, spec_leaves, unknown_
 from .._transforms.casts import SafeDeviceCast
 from .._transforms.norm import ObservationNorm
 from .._transforms.stack import specs_before
-from .adoption import duplicate
+from .adoption import adopt, duplicate
 from .assembly import assemble
+from .info import info_keys
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
-
-NORMALISERS = (envs.ObservationNorm, envs.VecNormV2, envs.VecNorm)
+from .sharing import NORMALISERS
 
 
 class _Leaf(NamedTuple):
@@ -39,7 +39,7 @@ def with_normalisers(
     draft = ReadyEnv(simulator, Pipeline())  # Many transforms know their keys and specs only in an env.
     assemble(draft.transform, copies, SafeDeviceCast(device), calibrated=False)
     stages, state_keys = _stages(draft, copies), set(spec_keys(draft.full_state_spec))
-    final = list(stages[-1])
+    final, reported = list(stages[-1]), info_keys(simulator) if keys is None else []
     # These finish what the simulator emits: a vector env's last observation of an episode is in its info until then.
     front = max((i + 1 for i, t in enumerate(transforms) if isinstance(t, envs.VecGymEnvTransform)), default=0)
     covered = {key for t in transforms if isinstance(t, NORMALISERS) for key in t.out_keys}
@@ -50,7 +50,7 @@ def with_normalisers(
             raise unknown_key("normalize", key, final)
         index = _origin(key, copies, stages, max(front, seen[0]), seen[-1])
         is_vector = any(stages[i][key].is_vector for i in (index, -1) if key in stages[i])
-        if keys is None and (key in state_keys or not is_vector):
+        if keys is None and (key in state_keys or key in reported or not is_vector):
             continue
         if key in state_keys:
             raise ValueError(
@@ -99,3 +99,14 @@ def _origin(key: NestedKey, transforms: list[Transform], stages: list[_Stage], f
         if after is not None and (before is None or from_others or after.is_float != before.is_float):
             return index
     return first
+
+
+def set_running(transforms: list[Transform]) -> None:
+    """Make the statistics run of each normaliser that has measured its own, or is about to. Given ones stay."""
+    norms = [each for each in transforms if isinstance(each, envs.ObservationNorm)]
+    chosen = [each for each in norms if not each.initialized or getattr(vars(each).get("tally"), "revision", 0)]
+    if not chosen and not any(getattr(each, "running", isinstance(each, NORMALISERS[1:])) for each in transforms):
+        raise ValueError("stats='running' needs a normaliser that measures its statistics. Add normalize=True.")
+    for norm in chosen:
+        adopt(norm)
+        norm.start_running()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from .._transfer.layers import flatten
 from .._transfer.pytrees import brought_down
 from .._transfer.tensors import conform
 from .._transforms.norm import normalisers, restored_on_error
+from .matching import key_entries, matched
 
 _BITS = "float64_bits"
 
@@ -27,12 +30,15 @@ def portable(state: Any) -> Any:
 
 def _own(tensor: Tensor) -> Tensor:
     """A download makes a copy anyway."""
+    if nn.parameter.is_lazy(tensor):
+        return tensor
     return tensor.detach() if is_on_device(tensor) else tensor.detach().clone()
 
 
 def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
     """`transform.state_dict()` on the CPU, less recent frames: they fit one batch size, and none before a reset."""
     state = _state_of(transform, **kwargs)
+    state.update({kwargs.get("prefix", "") + name: keys for name, keys in key_entries(transform).items()})
     return _with_leaves(state, _as_bits) if _upstream.is_saving_a_checkpoint() else state
 
 
@@ -47,21 +53,54 @@ def _state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
 
 
 def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
-    """Load `state`, less any recent frames. On an error the normalisers stay as they were."""
+    """Load `state`, less any recent frames. A state that doesn't fit changes nothing."""
     state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
     state = _with_leaves(state, _from_bits)
+    with warnings.catch_warnings(action="ignore"):  # A VecNormV2 with no statistics yet.
+        before = _upstream.tree_map(lambda x: _own(x) if isinstance(x, Tensor) else x, dict(_state_of(transform)))
+    state = matched(state, before, transform, strict)
     for module in transform.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if not nn.parameter.is_lazy(buffer) and 0 in buffer.stride():  # An expanded one can't be written to.
                 setattr(module, name, buffer.clone())
-    with restored_on_error(normalisers(flatten(transform))):
-        missing, unexpected = transform.load_state_dict(state, strict=False, **kwargs)
-        missing = [name for name in missing if not _upstream.holds_recent_frames(name)]
-        if strict and (missing or unexpected):
-            raise RuntimeError(
-                f"The state dict doesn't fit this stack: it lacks {missing}, and has {unexpected} too many. "
-                "Build the env as the one that was saved, with the same transforms in the same order."
-            )
+    with contextlib.ExitStack() as undo, restored_on_error(normalisers(flatten(transform))):
+        undo.callback(_restore, transform, before)
+        with _in_place(flatten(transform)):
+            missing, unexpected = transform.load_state_dict(state, strict=False, **kwargs)
+            missing = [name for name in missing if not _upstream.holds_recent_frames(name)]
+            if strict and (missing or unexpected):
+                raise RuntimeError(
+                    f"The state dict doesn't fit this stack: it lacks {missing}, and has {unexpected} too many. "
+                    "Build the env as the one that was saved, with the same transforms in the same order."
+                )
+        undo.pop_all()
+
+
+@torch.no_grad()
+def _restore(transform: Transform, before: dict[str, Any]) -> None:
+    for name, tensor in (*transform.named_parameters(), *transform.named_buffers()):
+        if isinstance(old := before.get(name), Tensor) and not nn.parameter.is_lazy(old):
+            tensor.copy_(conform(old, tensor.dtype, tensor.device))
+
+
+@contextlib.contextmanager
+def _in_place(transforms: list[Transform]) -> Iterator[None]:
+    """A `VecNormV2` would keep the tensors that it is given, of any shape and device, and stop sharing its own."""
+    kept = {norm: stats for norm in transforms if (stats := _upstream.running_stats(norm))}
+    try:
+        yield
+        loaded = {norm: _upstream.running_stats(norm) for norm in kept}
+    finally:
+        for norm, stats in kept.items():
+            _upstream.set_running_stats(norm, stats)
+    for norm, stats in kept.items():
+        own, given = ({key: tuple(v.shape) for key, v in each[0].items(True, True)} for each in (stats, loaded[norm]))
+        if own != given:
+            raise ValueError(f"The state has statistics of {given}, and this VecNormV2 of {own}. Load another state.")
+    for norm, stats in kept.items():
+        for old, new in zip(stats, loaded[norm], strict=True):
+            for key, value in old.items(True, True):
+                value.copy_(conform(new.get(key), value.dtype, value.device))
 
 
 def learnt_state(transform: Transform) -> dict[str, Any]:

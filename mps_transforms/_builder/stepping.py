@@ -17,6 +17,7 @@ from .._transfer.tensors import keep_until_wait
 from .._transfer.trees import key_of, spec_keys, tensor_leaves
 from .._transfer.twins import labelled, twins_of
 from .._transforms.masks import action_masks, simulator_draws
+from .._transforms.running import one_set_of_statistics
 from . import overrides
 from .pipeline import Pipeline
 
@@ -103,7 +104,8 @@ class CastEnv(TransformedEnv):
             )
         twins_of(self).add_copies_in(args[1] if len(args) > 1 else kwargs.get("policy"), self)
         self.follow_action_spec()
-        return super().rollout(*args, **kwargs)
+        with one_set_of_statistics(list(self.transform)):
+            return super().rollout(*args, **kwargs)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         crossing = self.transform.cast.crossing

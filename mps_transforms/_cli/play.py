@@ -1,4 +1,4 @@
-"""Run a trained policy, print its returns, and record it if asked."""
+"""Run a trained policy, print its returns, and record or export it if asked."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import argparse
 import contextlib
 from pathlib import Path
 
+from .._export.export_policy import export_policy
 from .._ppo.evaluation import EPISODES, episodes_of, summary
 from .._ppo.load_policy import read_run, restore
 from .._ppo.settings import Settings
+from . import exports
 from .arguments import count, seed
 from .video import check_target, recording
 
@@ -19,12 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--episodes", metavar="N", type=count(most=10_000), help=f"default: {EPISODES}, or 1 with --video")
     add("--video", metavar="FILE", type=Path, help="record the episodes in this .gif or .mp4")
     add("--seed", metavar="S", type=seed, help="default: the one that ppo evaluated with")
+    add("--export", metavar="FILE", type=Path, help="write the policy with its statistics to this .pt2 or .onnx")
 
 
 def run(args: argparse.Namespace) -> int:
+    target = args.export and exports.check_target(args.export)
     video = args.video and check_target(args.video)
     saved = read_run(args.path)
     env, policy = restore(saved, render_mode="rgb_array" if video else None)
+    if target:
+        exports.write(export_policy(env, policy), target)
+        print(f"Saved {target}")
+        if not (args.episodes or video):
+            return 0
     episodes = args.episodes or (1 if video else EPISODES)
     first_seed = Settings(**saved["settings"]).evaluation_seed if args.seed is None else args.seed
     played = []

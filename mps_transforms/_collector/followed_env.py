@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from .._acting import object_graph as graph
 from .._acting.acting_env import split_at_cast
 from .._acting.shipping import dumps
 from .._builder.state import learnt_state, load_learnt_state
+from .._transforms import running
+from . import counts
 
 
 class Entry(NamedTuple):
@@ -30,6 +32,9 @@ class Entry(NamedTuple):
 
 
 Entries = dict[Entry, bytes]
+
+Report = dict[tuple[Any, ...], Any]
+"""What each normaliser of a worker has counted during a batch."""
 
 
 class FollowedEnv:
@@ -44,6 +49,15 @@ class FollowedEnv:
         now = self._entries()
         self._changed.update(entry for entry, value in now.items() if value != self._at_start.get(entry))
         return {entry: value for entry, value in now.items() if entry in self._changed}
+
+    def merge(self, reports: Iterable[Report]) -> None:
+        """Take in what workers have counted."""
+        named = _named(self._env)
+        for report in reports:
+            for name, counted in report.items():
+                if name in named and not (self._shares_memory and _is_shared(learnt_state(named[name]))):
+                    counts.merge(named[name], counted)
+        running.release(list(named.values()))
 
     def statistics(self) -> Entries:
         """The state of each `ObservationNorm`."""
@@ -65,6 +79,18 @@ class FollowingEnv:
 
     def __init__(self, env: EnvBase) -> None:
         self._transforms, self._taken = _named(env), Entries()
+        self._counters = {name: counts.Counter(each) for name, each in self._transforms.items()}
+        self._reports: list[Report] = []
+
+    def take_reports(self) -> list[Report]:
+        """What has been counted since the last call."""
+        self._count()
+        reports, self._reports = self._reports, []
+        return reports
+
+    def _count(self) -> None:
+        if report := {name: news for name, each in self._counters.items() if (news := each.report()) is not None}:
+            self._reports.append(report)
 
     def take_statistics(self, statistics: Entries, also_own: bool) -> None:
         """Give them to the normalisers that have none, or `also` to those that have their `own`."""
@@ -77,6 +103,7 @@ class FollowingEnv:
         self._taken = changes
 
     def _load(self, entries: Entries) -> None:
+        self._count()
         states: dict[Transform, dict[str, Any]] = collections.defaultdict(dict)
         for entry, value in entries.items():
             if (transform := self._transforms.get(entry[:2])) is None:
@@ -88,17 +115,18 @@ class FollowingEnv:
                 setattr(transform.get_submodule(part), name, pickle.loads(value))
         for transform, state in states.items():
             load_learnt_state(transform, learnt_state(transform) | state)
+        for counter in self._counters.values():
+            counter.start()
 
 
 def warn_of_running_statistics(env: EnvBase, shares_memory: bool) -> None:
     """Tell the caller of `make_collector` of statistics that workers would update apart."""
     for transform in split_at_cast(env)[0]:
-        is_apart = isinstance(transform, envs.VecNormV2) or (isinstance(transform, envs.VecNorm) and not shares_memory)
-        if is_apart and not transform.frozen:
+        if isinstance(transform, envs.VecNorm) and not (shares_memory or transform.frozen):
             warnings.warn(
                 f"{type(transform).__name__} keeps updating in each worker, and nothing flows back, so the parent's "
-                "statistics will differ. Freeze it, or use normalize=True.",
-                stacklevel=4,
+                "statistics will differ. Use VecNormV2, or normalize=True with stats='running'.",
+                stacklevel=5,
             )
 
 
@@ -114,7 +142,11 @@ def _settings(transform: Transform) -> Iterator[tuple[str, Any]]:
     """The public attributes of `transform` and its parts that hold plain data."""
     for prefix, part in transform.named_modules():
         for name, value in vars(part).items():
-            if not name.startswith("_") and not graph.reaches(value, _are_not_data):
+            if (
+                not name.startswith("_")
+                and name not in ("latest", "follows")
+                and not graph.reaches(value, _are_not_data)
+            ):
                 yield f"{prefix}.{name}", value
 
 

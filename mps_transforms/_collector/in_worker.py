@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -25,7 +26,7 @@ from .._acting.acting_env import ActingEnv
 from .._acting.shipping import Receiver
 from .._builder.seeds import seeds_given
 from .._transfer.twins import twins_of
-from .followed_env import Entries, FollowingEnv
+from .followed_env import Entries, FollowingEnv, Report
 from .single import LocalCollector
 
 
@@ -72,6 +73,7 @@ class WorkerCollector(LocalCollector):
         self, create_env_fn: Callable[[], EnvBase], policy_factory: Callable[[], WorkerSettings], **kwargs: Any
     ) -> None:
         self._settings, self._index = policy_factory(), kwargs["worker_idx"]
+        self._reports: list[Report] = []
         self._receiver, self._loads = Receiver(), self._settings.first.loads
         if self._settings.file is not None:  # Ctrl-C reaches all of a terminal's processes. The parent decides.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -127,7 +129,18 @@ class WorkerCollector(LocalCollector):
     def rollout(self) -> TensorDictBase:
         with self._reporting():
             self._catch_up()
-            return super().rollout()
+            batch = super().rollout()
+            self._reports += self._following.take_reports()
+            if (file := self._settings.file) is not None and (reports := self.take_reports()):
+                partial = file.with_name(f"{self._index}.partial")
+                partial.write_bytes(cloudpickle.dumps(reports))
+                partial.replace(file.with_name(f"{self._index}-{time.time_ns()}.counted"))
+            return batch
+
+    def take_reports(self) -> list[Report]:
+        """What has been counted in finished batches since the last call. Ray's parent asks, and others read files."""
+        reports, self._reports = self._reports, []
+        return reports
 
     def cascade_execute(self, attr_path: str, *args: Any, **kwargs: Any) -> Any:
         self._catch_up()

@@ -17,6 +17,7 @@ from torchrl.collectors.distributed import RayCollector
 from .. import _upstream
 from .._acting.loan import uses_device
 from .arguments import for_each
+from .followed_env import Report
 from .in_worker import Update, WorkerCollector, WorkerSettings
 from .worker_envs import EnvRecipe
 from .workers import WorkersCollector
@@ -68,7 +69,12 @@ class RayWorkers(WorkersCollector, RayCollector):
 
     def _publish(self) -> None:
         if self._running and self._idle:
+            self._gather()
             self._send(self._updates())
+
+    def _reports(self, workers: list[int] | None = None) -> Iterator[tuple[int, list[Report]]]:
+        asked = self._idle if workers is None else workers
+        return zip(asked, ray.get([self.remote_collectors[i].take_reports.remote() for i in asked]), strict=True)
 
     def _send(self, updates: dict[int, Update]) -> None:
         stored = {leader: ray.put(update) for leader, update in updates.items()}
@@ -84,6 +90,8 @@ class RayWorkers(WorkersCollector, RayCollector):
     def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **named: Any) -> None:
         if self._idle or not isinstance(worker_ids, int) or policy_or_weights is not None or named:
             return super().update_policy_weights_(policy_or_weights, worker_ids=worker_ids, **named)
+        for _, reports in self._reports([worker_ids]):
+            self._followed[self._sources[worker_ids].env].merge(reports)
         ray.get(self.remote_collectors[worker_ids].follow.remote(self._updates()[self._leaders[worker_ids]]))
 
     def _explained(self, error: Exception) -> str | None:

@@ -18,6 +18,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
 from .. import _upstream
+from .followed_env import Report
 from .in_worker import Update, WorkerCollector, WorkerSettings
 from .worker_envs import EnvRecipe
 from .workers import WorkersCollector, WorkerSource
@@ -65,6 +66,11 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
             partial = self._folder / "partial"
             partial.write_bytes(b"%d\n" % self._serial + cloudpickle.dumps(update))
             partial.replace(self._file_for(leader))
+
+    def _reports(self) -> Iterator[tuple[int, list[Report]]]:
+        for file in sorted(self._folder.glob("*.counted")):
+            yield int(file.stem.partition("-")[0]), cloudpickle.loads(file.read_bytes())
+            file.unlink()
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         if self._iterated and self._frames < self.total_frames:  # Workers share their buffers with one iterator only.

@@ -27,6 +27,7 @@ from .._transfer.simulator_side import home_of
 from .._transfer.trees import path_of, spec_keys
 from .._transfer.twins import twins_of
 from .._transfer.users_code import is_stock
+from .._transforms import running
 from .base import END, CurrentCollector
 from .delivery import Delivery
 from .lean_obstacles import insisting, obstacle
@@ -41,6 +42,7 @@ class LocalCollector(CurrentCollector, Collector):
     pre_collect_hook: Callable[[], None] | None
     _carrier: TensorDictBase
     _is_iterating = False
+    _revisions: Sequence[int] = ()
 
     def __init__(self, env: ActingEnv, policy: Any, loan: Loan | None, lean: bool | None = None, **kwargs: Any) -> None:
         self._acting_env, self._loan, self._lean = env, loan, lean
@@ -62,6 +64,7 @@ class LocalCollector(CurrentCollector, Collector):
         self._undo.append(functools.partial(self._show, policy))
         self._acting, self._outputs = self._acting_policy(), output_keys(policy)
         super().__init__(self._acting_env, self._acting, **kwargs | {"no_cuda_sync": True})
+        self._revisions = running.revisions(list(self._acting_env.transform))
 
     def _acting_policy(self) -> Any:
         """The policy where it acts, with the masks and bounds of this moment, until `_settle`."""
@@ -123,6 +126,7 @@ class LocalCollector(CurrentCollector, Collector):
 
     def _collect(self) -> TensorDictBase:
         self._take_policy()
+        self._hold_statistics()
         with set_exploration_type(self.exploration_type):
             found = self._plan()
         if isinstance(found, Plan):
@@ -130,6 +134,14 @@ class LocalCollector(CurrentCollector, Collector):
         self._undo.append(functools.partial(setattr, self, "pre_collect_hook", self.pre_collect_hook))
         self.pre_collect_hook = None
         return super().rollout()
+
+    def _hold_statistics(self) -> None:
+        transforms = list(self._acting_env.transform)
+        self._undo.append(functools.partial(running.release, transforms))
+        running.hold(transforms)
+        if (revisions := running.revisions(transforms)) != self._revisions:
+            running.normalise_again(self._carrier, transforms)
+            self._revisions = revisions
 
     def _plan(self) -> Plan | Unsupported:
         return insisting(self._plan_for(self._wrapped_policy, self._recordings), self._lean)

@@ -16,7 +16,7 @@ from .._lean.plan import Plan, describe, plan
 from .._lean.values import Unsupported
 from .._transfer.twins import twins_of
 from .base import CurrentCollector
-from .followed_env import FollowedEnv
+from .followed_env import FollowedEnv, Report
 from .in_worker import Update, WorkerSettings
 from .lean_obstacles import insisting, obstacle
 from .policy import output_keys
@@ -66,6 +66,15 @@ class WorkersCollector(CurrentCollector):
 
     def _send(self, updates: dict[int, Update]) -> None:
         raise NotImplementedError
+
+    def _reports(self) -> Iterator[tuple[int, list[Report]]]:
+        """By worker, what its normalisers have counted and not yet reported."""
+        raise NotImplementedError
+
+    def _gather(self) -> None:
+        reports = list(self._reports()) if self._running else []
+        for env, followed in self._followed.items() if reports else ():
+            followed.merge(report for index, some in reports if self._sources[index].env is env for report in some)
 
     def _explained(self, error: Exception) -> str | None:
         """Which worker `error` comes from, and why."""
@@ -150,6 +159,7 @@ class WorkersCollector(CurrentCollector):
 
     def _publish(self) -> None:
         if self._running:
+            self._gather()
             self._send(self._updates())
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
@@ -163,6 +173,7 @@ class WorkersCollector(CurrentCollector):
     def _batches_of_these_workers(self) -> Iterator[TensorDictBase | None]:
         try:
             for batch in super().iterator():
+                self._gather()
                 yield batch
                 if self._layout_changed():
                     return
@@ -210,6 +221,14 @@ class WorkersCollector(CurrentCollector):
 
     def _count_update(self, workers: Sequence[int]) -> None:
         self._versions = [version + (index in workers) for index, version in enumerate(self._versions)]
+
+    def state_dict(self) -> dict[str, Any]:
+        self._gather()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
+        self._gather()
+        super().load_state_dict(state_dict, **kwargs)
 
     def _counters(self) -> dict[str, Any]:
         return {"policy_version": self.policy_version} if self._tracks_versions else {}

@@ -18,9 +18,9 @@ from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
 from .._transfer.specs import wide_keys
 from .._transfer.tensors import NARROW, conform
-from .._transforms.calibration import Moments, measure
+from .._transforms.calibration import Measurement, measure
 from .._transforms.casts import DeviceCast
-from .._transforms.images import image_dims
+from .._transforms.images import image_keys
 from .._transforms.norm import OUTLIER, ObservationNorm
 from .preserve import tensors_and_specs, walk
 from .report import Finding, listed
@@ -165,7 +165,7 @@ def _is_read_backwards(norm: envs.ObservationNorm) -> bool:
 def _pixel_peak(norm: envs.ObservationNorm) -> float:
     """What an image's normaliser gives at most, if any pixel may become as dark or as bright as any other was."""
     loc, scale = torch.broadcast_tensors(*(conform(s.detach(), torch.float64, CPU) for s in (norm.loc, norm.scale)))
-    if not (loc.numel() and image_dims(norm.in_keys[0], loc.shape)):
+    if not (loc.numel() and loc.ndim > 1 and norm.in_keys[0] in image_keys(norm.container, until=norm)):
         return 0
     mean, std = (loc, scale) if norm.standard_normal else (-loc / scale, 1 / scale)
     return (torch.maximum(mean.max() - mean, mean - mean.min()) / std.abs()).max().item()
@@ -175,11 +175,11 @@ def _moments(env: EnvBase, keys: Sequence[NestedKey]) -> dict[NestedKey, tuple[T
     """The mean and the deviation of `keys` over a few short episodes. A constant feature's deviation is NaN."""
     found, deadline = {}, time.monotonic() + _SECONDS
     with contextlib.suppress(Exception):  # An env that can't run is reported once, by the trial of the whole env.
-        all_moments = [Moments(key, len(env.batch_size)) for key in keys]
+        all_moments = [Measurement(key, len(env.batch_size)) for key in keys]
         for episode in range(_EPISODES if keys else 0):
             if episode < 2 or time.monotonic() < deadline:
                 measure(env, _STEPS * env.batch_size.numel(), all_moments)
         for moments in all_moments:
-            mean, std = moments.mean_and_std()
+            mean, std = (result := moments.result()).mean, result.std(moments.dtype)
             found[moments.key] = mean, std.masked_fill(std == 1, torch.nan)
     return found

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
+from .._transfer.tensors import fits_numpy
 from .._transfer.users_code import is_users, watching_calls
 from .libraries import Libraries
 from .replay import Call, compiled, tensors_in
 from .settings import Settings, while_unchanged
-from .values import Leaves, Values, fits_numpy, on_values, to_leaves, to_values
+from .values import Leaves, Values, on_values, to_leaves, to_values
 
 _LAYOUT = frozenset(
     {"__get__", "__len__", "dim", "ndimension", "numel", "size", "stride", "is_floating_point", "is_complex"}

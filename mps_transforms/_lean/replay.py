@@ -11,7 +11,8 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 
-from .values import NUMPY_DTYPES, Leaves, Values, fits_numpy, with_errstate
+from .._transfer.tensors import NUMPY_DTYPES, fits_numpy
+from .values import Leaves, Values, with_errstate
 
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 _SMALL = 4096

@@ -14,10 +14,11 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
 from .. import _upstream
 from .._builder import gymnasium_envs
+from .._transfer.tensors import NUMPY_DTYPES
 from .._transfer.trees import path_of
 from .._transfer.users_code import is_stock
 from .stack import Source
-from .values import NUMPY_DTYPES, Unsupported, Values, stack
+from .values import Unsupported, Values, stack
 
 _FLAGS = ("done", "terminated", "truncated")
 _FLAGS_OF = {(a, b): np.array([[a or b], [a], [b]]) for a in (False, True) for b in (False, True)}

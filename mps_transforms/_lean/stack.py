@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from torchrl import envs
 from torchrl.envs import Transform
 
 from .. import _upstream
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import NARROW, NUMPY_DTYPES
 from .._transfer.trees import path_of
 from .._transfer.users_code import is_stock
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
@@ -19,7 +20,6 @@ from .._transforms.norm import OUTLIER, ObservationNorm
 from .recording import Recordings
 from .settings import Settings, while_unchanged
 from .values import (
-    NUMPY_DTYPES,
     Leaves,
     Unsupported,
     Values,
@@ -89,8 +89,10 @@ class Stack:
         if isinstance(transform, DeviceCast):
             return _narrowing(transform)
         if isinstance(transform, ObservationNorm):
-            settings = Settings(transform).with_values_of([transform.standard_normal])
-            return while_unchanged(settings, _normalising(transform), on_values(self._method(transform, role)))
+            settings = Settings(transform, [transform.tally, transform.latest]).with_values_of(
+                [transform.standard_normal]
+            )
+            return while_unchanged(settings, _normalising(transform, resets), on_values(self._method(transform, role)))
         return self._lean(transform, role)
 
     def _inverse(self, transform: Transform) -> Callable[[Values], Values] | None:
@@ -155,14 +157,16 @@ def _narrowing(cast: DeviceCast) -> Stage:
     return stage
 
 
-def _normalising(norm: ObservationNorm) -> Stage:
-    pairs, quickly = list(zip(norm.in_keys, norm.out_keys, strict=True)), _in_numpy(norm)
+def _normalising(norm: ObservationNorm, resets: bool) -> Stage:
+    pairs, quickly, note = list(zip(norm.in_keys, norm.out_keys, strict=True)), _in_numpy(norm), norm.note
 
     def stage(given: Values, output: Values) -> Values:
         for read, written in pairs:
             if read in output:  # A reset has no reward.
-                result = quickly(output[read])
-                output[written] = as_value(norm.normalise(written, as_leaf(output[read]))) if result is None else result
+                raw = output[read]
+                note(read, raw if read == written else copy.deepcopy(raw), given["_reset"] if resets else None)
+                result = quickly(raw)
+                output[written] = as_value(norm.normalise(written, as_leaf(raw))) if result is None else result
         return output
 
     return stage

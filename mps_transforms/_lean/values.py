@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _upstream
+from .._transfer.tensors import fits_numpy
 from .._transfer.trees import path_of
 
 Values = dict[NestedKey, Any]
@@ -28,16 +29,9 @@ Leaves = dict[NestedKey, Any]
 BATCH_SIZE = "<batch size>"
 """Under this name a group keeps a batch size that isn't its parent's, such as one with a dimension for agents."""
 
-_SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
-NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()}
-
 
 class Unsupported(Exception):
     """Something that only TorchRL's own loop can run. The message says what."""
-
-
-def fits_numpy(leaf: Any) -> bool:
-    return type(leaf) in (Tensor, nn.Parameter) and leaf.dtype in NUMPY_DTYPES and leaf.is_cpu and not leaf.is_sparse
 
 
 def as_value(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The env of a run, and its running statistics."""
+"""The env of a run."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchrl.data import Bounded, OneHot
 from torchrl.envs import DTypeCastTransform, RewardSum
 
-from mps_transforms import ObservationNorm, ReadyEnv, mps_ready
+from mps_transforms import ReadyEnv, mps_ready
 
 STATS_FRAMES = 1000
 
@@ -23,6 +22,7 @@ def make_env(
     stats_frames: int = STATS_FRAMES,
     envpool: bool = False,
     render_mode: str | None = None,
+    stats: Any = "fixed",
 ) -> ReadyEnv:
     """`count` copies of a Gymnasium env, normalised, with each episode's return."""
     import gymnasium
@@ -51,7 +51,7 @@ def make_env(
         transforms.append(DTypeCastTransform(dtype, torch.float32, in_keys=["observation"]))
     if seed is not None:
         env.set_seed(seed)
-    return mps_ready(env, *transforms, device=device, normalize=True, stats_frames=stats_frames)
+    return mps_ready(env, *transforms, device=device, normalize=True, stats_frames=stats_frames, stats=stats)
 
 
 def check_fits(env: ReadyEnv, name: str) -> None:
@@ -71,16 +71,3 @@ def _pool(name: str, count: int) -> Any:
     if name not in envpool.list_all_envs():
         raise ValueError(f"EnvPool has no {name}. Leave --envpool out, or choose one of envpool.list_all_envs().")
     return envpool.make_gymnasium(name, num_envs=count)
-
-
-def update_statistics(env: ReadyEnv, observations: Tensor, frames_so_far: int) -> None:
-    """Let the normaliser count a batch of `observations` too, which it has normalised.
-
-    Between batches, and not at each step, so that the learner and every worker have the same statistics.
-    """
-    (norm,) = (transform for transform in env.transform if isinstance(transform, ObservationNorm))
-    rows = observations.flatten(0, -2)
-    variance, mean = torch.stack(torch.var_mean(rows, 0, correction=0)).cpu().to(norm.loc.dtype)
-    share = len(rows) / (len(rows) + frames_so_far + STATS_FRAMES)
-    norm.loc += norm.scale * share * mean
-    norm.scale *= (1 - share + share * variance + share * (1 - share) * mean**2).sqrt()

@@ -13,7 +13,7 @@ from mps_transforms import SafeDeviceCast, make_collector
 
 from .._builder.state import portable
 from .agent import Agent
-from .environment import make_env, update_statistics
+from .environment import STATS_FRAMES, make_env
 from .settings import Settings
 
 
@@ -27,10 +27,11 @@ class Training:
         self.frames: int = saved["frames"] if saved else 0
         self.metrics: list[dict[str, Any]] = saved["metrics"] if saved else []
         torch.manual_seed(seed := settings.seed + self.frames)
-        self.env = make_env(settings.env, device, settings.envs, seed, envpool=settings.envpool)
+        stats = "running" if settings.is_wide else "fixed"
+        self.env = make_env(settings.env, device, settings.envs, seed, envpool=settings.envpool, stats=stats)
         self.agent = Agent(self.env, device, settings)
         if saved:
-            self.env.load_state_dict(saved["env"])
+            self.env.load_state_dict(_with_a_count(saved["env"], self.frames + STATS_FRAMES))
             self.agent.load_state_dict(saved)
         steps = max(2, math.ceil(min(settings.batch, settings.frames - self.frames) / settings.members))
         collecting |= {"frames_per_batch": steps * settings.members, "num_collectors": settings.workers or None}
@@ -51,8 +52,6 @@ class Training:
         figures = self.agent.learn(batch, self.frames / self.settings.frames)
         if not math.isfinite(figures["loss"] + figures["kl"]):
             raise RuntimeError(_why_not_finite(batch, figures, self.frames + batch.numel(), self.settings.env))
-        if self.settings.is_wide:
-            update_statistics(self.env, batch["observation"], self.frames)
         end = time.perf_counter()
 
         self.frames += batch.numel()
@@ -72,6 +71,11 @@ class Training:
         """What a checkpoint holds, with every tensor on the CPU."""
         tensors = portable({"env": self.env.state_dict()} | self.agent.state_dict())
         return {"settings": self._options, "frames": self.frames, "metrics": self.metrics} | tensors
+
+
+def _with_a_count(state: dict[str, Any], frames: int) -> dict[str, Any]:
+    """Format version 1 didn't save how many frames its running statistics are of."""
+    return {name.removesuffix("loc") + "count": torch.tensor(frames) for name in state if name.endswith(".loc")} | state
 
 
 def _why_not_finite(batch: TensorDictBase, figures: dict[str, float], frames: int, env: str) -> str:

@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torchrl.envs import DeviceCastTransform, EnvBase, EnvCreator, EnvMetaData, Transform, TransformedEnv, VecNormV2
+from torchrl.envs import (
+    DeviceCastTransform,
+    EnvBase,
+    EnvCreator,
+    EnvMetaData,
+    ObservationNorm,
+    Transform,
+    TransformedEnv,
+    VecNormV2,
+)
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -36,6 +45,7 @@ def hooks() -> Iterator[Hook]:
     yield from (Hook(meta, "__call__", _construct) for meta in overriding(type(EnvBase), "__call__"))
     yield from (Hook(cls, "to", _to) for cls in overriding(EnvBase, "to"))
     yield from (Hook(cls, "set_extra_state", _load) for cls in overriding(Transform, "set_extra_state"))
+    yield from (Hook(ObservationNorm, name, _normalise) for name in ("_apply_transform", "_inv_apply_transform"))
     yield Hook(EnvMetaData, "metadata_from_env", _describe)
     yield Hook(EnvCreator, "init_", _try_creator)
     yield Hook(TransformedEnv, "append_transform", _add_transform)
@@ -168,6 +178,12 @@ def _load(stock: Callable[..., Any], transform: Transform, state: Any) -> Any:
         return stock(transform, state)
     stock(transform, brought_down(state))
     return _upstream.match_running_stats(transform) if isinstance(transform, VecNormV2) else None
+
+
+def _normalise(stock: Callable[..., Any], norm: ObservationNorm, data: Any) -> Any:
+    """The statistics of a host are on the CPU, and the program may use them on its own data."""
+    is_apart = getattr(data, "is_mps", False) and norm.initialized and norm.loc.is_cpu
+    return narrowing(stock, norm, data) if is_apart else stock(norm, data)
 
 
 def _casts_to_mps(transform: Any) -> list[DeviceCastTransform]:

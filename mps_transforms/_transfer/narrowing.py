@@ -26,17 +26,19 @@ class Narrowing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.to and args[0].is_cpu and any(map(is_mps, (*args, *(kwargs or {}).values()))):
             keep_until_wait(args[:1])  # TorchRL uploads without waiting, and then drops the source.
-        try:
-            return func(*args, **kwargs or {})
-        except (TypeError, RuntimeError) as error:
-            fault = device_fault(error)
-            if fault not in ("float64", "device") or _writes_to_the_cpu(func, args):
-                raise
-        if func in (Tensor.numpy, Tensor.__array__):
-            return func(args[0].cpu(), *args[1:], **kwargs or {})
-        mend = _narrowed if fault == "float64" else _on_mps
-        args, kwargs = _upstream.tree_map(mend, (args, kwargs or {}))
-        return (Tensor.float if func is Tensor.double else func)(*args, **kwargs)
+        menders, kwargs = {"float64": _narrowed, "device": _on_mps}, kwargs or {}
+        while True:
+            try:
+                return func(*args, **kwargs)
+            except (TypeError, RuntimeError) as error:
+                mend = menders.pop(device_fault(error) or "", None)
+                if mend is None or _writes_to_the_cpu(func, args):
+                    raise
+            if func in (Tensor.numpy, Tensor.__array__):
+                args = (args[0].cpu(), *args[1:])
+            else:
+                args, kwargs = _upstream.tree_map(mend, (args, kwargs))
+                func = Tensor.float if func is Tensor.double else func
 
 
 def narrowing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

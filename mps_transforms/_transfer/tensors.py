@@ -5,14 +5,19 @@ from __future__ import annotations
 import cmath
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .devices import CPU, alone_on_mps
 
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 MAX_ELEMENTS = 2**31 - 1  # Past this, `cat` gives wrong values up to torch 2.14 (pytorch#189960).
+
+_IN_BOTH = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _IN_BOTH.split()}
 
 _PACKED_BYTES = 4 * 2**20  # Above this, packing a tensor costs more memory than its own transfer costs time.
 _IN_FLIGHT_BYTES = 4 * 2**20
@@ -45,6 +50,11 @@ def narrow(tensor: Tensor) -> Tensor:
     """`tensor` in a dtype that MPS has, on the device where it is."""
     dtype = NARROW.get(tensor.dtype)
     return tensor if dtype is None else tensor.to(dtype)
+
+
+def fits_numpy(leaf: Any) -> bool:
+    """Whether `leaf` is a plain tensor whose memory NumPy can share."""
+    return type(leaf) in (Tensor, nn.Parameter) and leaf.dtype in NUMPY_DTYPES and leaf.is_cpu and not leaf.is_sparse
 
 
 def may_be_infinite(tensor: Tensor) -> bool:

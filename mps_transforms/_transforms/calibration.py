@@ -18,6 +18,7 @@ from .._transfer.trees import path_of, spec_keys, unknown_key
 from .._transfer.twins import twins_of
 from .images import image_dims
 from .masks import simulator_draws
+from .moments import Moments
 from .stack import unshare_lazy_buffers
 
 Dims = int | Sequence[int] | None
@@ -32,8 +33,8 @@ def check_frames(name: str, frames: object, fewest: int = 2) -> int:
     return int(float(frames))
 
 
-class Moments:
-    """Running moments of one key, in float64 on the CPU.
+class Measurement:
+    """The moments of one key, taken step by step.
 
     Dimensions count as in a rollout, `[*batch, time, *features]`. Time is always pooled. So, unless `reduce_dim` says
     otherwise, are the batch and an image's height and width: a pixel that random actions never change would get a
@@ -41,19 +42,24 @@ class Moments:
     """
 
     def __init__(
-        self, key: NestedKey, batch_dims: int, reduce_dim: Dims = None, keep_dims: Dims = None, cat_dim: Dims = None
+        self,
+        key: NestedKey,
+        batch_dims: int,
+        reduce_dim: Dims = None,
+        keep_dims: Dims = None,
+        cat_dim: Dims = None,
+        is_image: bool = False,
     ) -> None:
         self.key = unravel_key(key)
         self._time, self._reduce_dim, self._keep_dims, self._cat_dim = batch_dims, reduce_dim, keep_dims, cat_dim
-        self.count = 0
-        self._mean = self._squares = torch.zeros((), dtype=torch.float64)
+        self._is_image, self._moments = is_image, Moments()
         self._steps: list[Tensor] = []
 
     def add(self, value: Tensor, group_dims: int) -> None:
         """Take in one step, of which the first `group_dims` dimensions count envs or agents."""
         if not isinstance(value, Tensor) or value.is_complex():
             raise ValueError(f"{self.key!r} doesn't hold real numbers, so it can't be normalised. Leave that key out.")
-        if not (self.count or self._steps):
+        if not (self._moments.frames or self._steps):
             self._start(value, group_dims)
         self._steps.append(value.detach().clone())
         if len(self._steps) >= _CHUNK_STEPS or len(self._steps) * value.numel() >= _CHUNK_ELEMENTS:
@@ -67,28 +73,22 @@ class Moments:
                 f"{self.key!r} is NaN or infinite at index {index} during calibration, so the statistics were left as "
                 "they were. Mend the simulator, or clean that key with a transform before the normaliser."
             )
-        variance, mean = torch.var_mean(frames, self._pooled, correction=0, keepdim=True)
-        added = math.prod(frames.shape[dim] for dim in self._pooled)
-        shift, total = mean - self._mean, self.count + added
-        self._squares = self._squares + variance * added + shift.square() * (self.count * added / total)
-        self._mean = self._mean + shift * (added / total)
-        self.count = total
+        self._moments = self._moments.merged(Moments.of(frames, self._pooled))
 
-    def mean_and_std(self) -> tuple[Tensor, Tensor]:
-        """The moments, with a deviation of 1 for a feature that moved by no more than rounding."""
+    def result(self) -> Moments:
+        """The moments, in the shape of a normaliser's statistics."""
         if self._steps:
             self._take_in()
-        mean, std = self._mean, (self._squares / max(self.count - 1, 1)).sqrt()
-        if not std.isfinite().all():
+        frames, mean, squares = self._moments
+        if not squares.isfinite().all():
             raise ValueError(f"{self.key!r} is too large for its variance to be finite. Scale it down first.")
-        std = std.masked_fill(std <= mean.abs() * torch.finfo(self.dtype).eps / 2 + 1e-12, 1.0)
-        return mean.squeeze(self._dropped), std.squeeze(self._dropped)
+        return Moments(frames, mean.squeeze(self._dropped), squares.squeeze(self._dropped))
 
     def _start(self, value: Tensor, group_dims: int) -> None:
         self.device, ndim = value.device, value.ndim + 1
         self.dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
         if self._reduce_dim is None:
-            asked = {ndim + dim for dim in image_dims(self.key, value.shape[group_dims:])}
+            asked = {ndim + dim for dim in image_dims(value.shape[group_dims:]) if self._is_image}
         else:
             asked = self._dims("reduce_dim", self._reduce_dim, ndim)
             if self._cat_dim is not None and not self._dims("cat_dim", self._cat_dim, ndim) <= asked:
@@ -111,8 +111,8 @@ class Moments:
 
 
 @torch.no_grad()
-def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
-    """Feed each of `all_moments` with `frames` frames of `env`, and at least two steps."""
+def measure(env: EnvBase, frames: int, measurements: Sequence[Measurement]) -> None:
+    """Feed each of `measurements` with `frames` frames of `env`, and at least two steps."""
     for transform in flatten(env.transform) if isinstance(env, TransformedEnv) else ():
         unshare_lazy_buffers(transform)  # A transform's `parent` is made of clones.
     data, twins = env.reset(), twins_of(env)
@@ -120,12 +120,14 @@ def measure(env: EnvBase, frames: int, all_moments: Sequence[Moments]) -> None:
     for _ in range(max(2, math.ceil(frames / env.batch_size.numel()))):
         twins.follow()
         stepped, data = env.step_and_maybe_reset(draw(env, data))
-        for moments in all_moments:
-            *parents, name = path_of(moments.key)
+        for measurement in measurements:
+            *parents, name = path_of(measurement.key)
             for part in (stepped, stepped.get("next")):
                 group = part.get(tuple(parents), None) if parents else part
                 if is_tensor_collection(group) and (value := group.get(name, None)) is not None:
-                    moments.add(value, group.ndim)
+                    measurement.add(value, group.ndim)
                     break
             else:
-                raise unknown_key("ObservationNorm", moments.key, spec_keys(env.observation_spec, env.full_reward_spec))
+                raise unknown_key(
+                    "ObservationNorm", measurement.key, spec_keys(env.observation_spec, env.full_reward_spec)
+                )

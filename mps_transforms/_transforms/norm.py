@@ -20,22 +20,38 @@ from .._transfer.devices import CPU
 from .._transfer.layers import flatten
 from .._transfer.tensors import conform, narrow
 from .._transfer.trees import dtype_of, map_spec
-from .calibration import Dims, Moments, check_frames, measure
+from .calibration import Dims, Measurement, check_frames, measure
+from .counting import CountingNorm, real_dtype
+from .images import image_keys
+from .moments import Moments
 from .stack import env_of, specs_before
 
 OUTLIER = 1000
 """No sound statistics give a normalised value as large as this."""
 
+COUNTED = ("count", "mean", "squares")
+"""What the state of running statistics has beside TorchRL's entries."""
 
-class ObservationNorm(envs.ObservationNorm):
+
+class ObservationNorm(CountingNorm):
     """TorchRL's `ObservationNorm`, with the same arguments and meaning, on any device and anywhere in a stack.
 
     With `standard_normal=True` it computes `(x - loc) / scale`, and otherwise `x * scale + loc`. The statistics
     live on the device and in the dtype of the data that they scale. Specs can be read before calibration.
     A result on the CPU that passes 1,000 gives a warning, once for each key.
+
+    Args:
+        running: Count every frame that the env gives, and take them into the statistics after each batch or rollout.
+            Where neither shows, as under a stock collector, that happens every 1,000 frames.
     """
 
     _warned: tuple[NestedKey, ...] = ()
+
+    def __init__(self, *args: Any, running: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if running:
+            self.start_running()
+            self.tally.used = Moments()
 
     def init_stats(
         self,
@@ -70,6 +86,10 @@ class ObservationNorm(envs.ObservationNorm):
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.in_keys
+        if not torch.compiler.is_compiling():
+            self._note_all(next_tensordict)
+        elif self.is_counting:
+            torch.compiler.disable(self._note_all)(next_tensordict)
         value = next_tensordict.get(keys[0], None) if len(keys) == 1 and type(next_tensordict) is TensorDict else None
         if type(value) is not Tensor or type(keys[0]) is not str or keys != self.out_keys:
             return self._watch_all(super()._call(next_tensordict))
@@ -104,13 +124,17 @@ class ObservationNorm(envs.ObservationNorm):
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         loc, scale, standard_normal = self._stats_for(obs)
+        if torch.compiler.is_compiling():  # The flag is a tensor, whose value a trace can't branch on.
+            return torch.where(standard_normal.to(obs.device), (obs - loc) / scale, obs * scale + loc)
         return (obs - loc).div_(scale) if standard_normal else (obs * scale).add_(loc)
 
     def _inv_apply_transform(self, state: Tensor) -> Tensor:
         loc, scale, standard_normal = self._stats_for(state)
+        if torch.compiler.is_compiling():
+            return torch.where(standard_normal.to(state.device), state * scale + loc, (state - loc) / scale)
         return state * scale + loc if standard_normal else (state - loc) / scale
 
-    def _stats_for(self, data: Tensor) -> tuple[Tensor, Tensor, bool]:
+    def _stats_for(self, data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         buffers = self._buffers  # Module.__getattr__ would cost as much as the arithmetic.
         loc, scale = buffers["loc"], buffers["scale"]
         if isinstance(loc, nn.UninitializedBuffer):
@@ -119,10 +143,10 @@ class ObservationNorm(envs.ObservationNorm):
                 "load a state dict, or pass loc= and scale=."
             )
         if not (loc.dtype == scale.dtype == data.dtype and loc.device == scale.device == data.device):
-            loc, scale = (conform(stat, _real_dtype(data.dtype), data.device) for stat in (loc, scale))
+            loc, scale = (conform(stat, real_dtype(data.dtype), data.device) for stat in (loc, scale))
         if loc.shape != scale.shape:
             loc, scale = torch.broadcast_tensors(loc, scale)
-        return loc, scale, bool(buffers["standard_normal"])
+        return loc, scale, buffers["standard_normal"]
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         # A stack hands on a spec of its own. Cloning it for each normaliser would take time in the square of the keys.
@@ -138,7 +162,7 @@ class ObservationNorm(envs.ObservationNorm):
         for in_key, out_key in zip(self.in_keys, self.out_keys, strict=True):
             if (spec := observation_spec.get(in_key, None)) is not None:
                 self._check_fit(in_key, spec, *((self.loc, self.scale) if self.initialized else ()))
-                if in_key == self.in_keys[0] and self.initialized:
+                if in_key == self.in_keys[0] and self.initialized and self._may_move_to(spec):
                     self._place(self.loc, self.scale, dtype_of(spec), spec.device or CPU)
                 observation_spec[out_key] = map_spec(spec, lambda _, leaf: self._scaled_spec(leaf), None)
         return observation_spec
@@ -150,8 +174,8 @@ class ObservationNorm(envs.ObservationNorm):
         return super().transform_input_spec(input_spec) if self.initialized and self.in_keys_inv else input_spec
 
     def _scaled_spec(self, spec: TensorSpec) -> TensorSpec:
-        layout = {"shape": spec.shape, "device": spec.device, "dtype": _real_dtype(spec.dtype)}
-        if not (self.initialized and isinstance(spec, Bounded)):
+        layout = {"shape": spec.shape, "device": spec.device, "dtype": real_dtype(spec.dtype)}
+        if self.running or self.follows or not (self.initialized and isinstance(spec, Bounded)):
             return Unbounded(**layout)
         ends = [self._apply_transform(end) for end in spec.space]
         return Bounded(torch.minimum(*ends), torch.maximum(*ends), **layout)
@@ -167,16 +191,9 @@ class ObservationNorm(envs.ObservationNorm):
                     "Use statistics that were made for this env, or call init_stats."
                 )
 
-    def _place(self, loc: Tensor, scale: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        self.loc, self.scale = (conform(stat, _real_dtype(dtype), device) for stat in (loc, scale))
-
-    def _refresh_specs(self) -> None:
-        if env_of(self) is not None:
-            self.container.empty_cache()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to(...)`, narrowed if the device needs it. The flag stays on the CPU, where reading it is free."""
-        if self.initialized:
+        if self.initialized and not self.follows:
             to_mps = fn(torch.empty(0, device=self.loc.device)).is_mps
             self.loc, self.scale = (fn(narrow(stat) if to_mps else stat) for stat in (self.loc, self.scale))
         return self
@@ -184,6 +201,10 @@ class ObservationNorm(envs.ObservationNorm):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name in ("standard_normal", "loc", "scale") if self.initialized else ("standard_normal",):
             destination[prefix + name] = conform(self._buffers[name].detach(), self._buffers[name].dtype, CPU)
+        if self.running and self.initialized:
+            frames, mean, squares = self._counted().merged(Moments() if self.tally.is_a_workers else self.tally.news())
+            counted = torch.tensor(frames), mean.clone(), squares.clone()
+            destination.update({prefix + name: value for name, value in zip(COUNTED, counted, strict=True)})
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
@@ -191,19 +212,24 @@ class ObservationNorm(envs.ObservationNorm):
         names = ("standard_normal", "loc", "scale")
         state: dict[str, Any] = {name: state_dict.get(prefix + name) for name in names}
         absent = [name for name in names if state[name] is None or nn.parameter.is_lazy(state[name])]
-        rest[0].extend(key for key in state_dict if key.startswith(prefix) and key[len(prefix) :] not in names)
+        rest[0].extend(
+            key for key in state_dict if key.startswith(prefix) and key[len(prefix) :] not in (*names, *COUNTED)
+        )
         if absent:
             if self.initialized or absent != ["loc", "scale"]:
                 missing.extend(prefix + name for name in absent)
             return
         flag, loc, scale = (conform(value.detach(), value.dtype, CPU).clone() for value in state.values())
+        if self.follows:
+            return self.refuse_change(not (_is_close(loc, self.loc) and _is_close(scale, self.scale)))
         fits = self.initialized and (loc.shape, scale.shape) == (self.loc.shape, self.scale.shape)
         spec = None if fits else self._input_spec()
         self._check_state(prefix, loc, scale, spec)
         like = spec if spec is not None else self.loc if self.initialized else loc
         self._place(loc, scale, dtype_of(like), like.device or CPU)
         self.standard_normal = flag
-        self._refresh_specs()
+        self._load_counted(*(state_dict.get(prefix + name) for name in COUNTED))
+        self.refresh_specs()
 
     def _check_state(self, prefix: str, loc: Tensor, scale: Tensor, spec: TensorSpec | None) -> None:
         for name, stat in (("loc", loc), ("scale", scale)):
@@ -225,7 +251,8 @@ class ObservationNorm(envs.ObservationNorm):
 
     def __repr__(self) -> str:
         state = f"standard_normal={bool(self.standard_normal)}" if self.initialized else "uncalibrated"
-        return f"{type(self).__name__}(keys={self.in_keys}, {state})"
+        kind = "following" if self.follows else "frozen" if self.frozen else "running" if self.running else None
+        return f"{type(self).__name__}(keys={self.in_keys}, {', '.join(filter(None, (state, kind)))})"
 
 
 def normalisers(transforms: Sequence[envs.Transform]) -> list[ObservationNorm]:
@@ -255,30 +282,31 @@ def calibrate(
     """Calibrate `norms`, which are in one env and in its order. Neighbours on different keys share their frames."""
     pools_features = isinstance(reduce_dim, Sequence) and len(reduce_dim) > 1
     frames = check_frames("num_iter", num_iter, fewest=1 if pools_features else 2)
+    for norm in norms:
+        norm.refuse_change()
     with restored_on_error(norms):
         for group in _independent_groups(norms):
-            env = group[0].parent
-            dims = len(env.batch_size), reduce_dim, keep_dims, cat_dim
-            all_moments = [Moments(_measured_key(norm, key), *dims) for norm in group]
-            measure(env, frames, all_moments)
-            for norm, moments in zip(group, all_moments, strict=True):
-                mean, std = moments.mean_and_std()
-                std = std.clamp_min(norm.eps)
-                loc, scale = (mean, std) if norm.standard_normal else (-mean * (1 / std), 1 / std)
-                norm._place(loc, scale, moments.dtype, moments.device)
-            group[0]._refresh_specs()
+            env, images = group[0].parent, image_keys(group[0].container, until=group[0])
+            dims, keys = (len(env.batch_size), reduce_dim, keep_dims, cat_dim), [_measured_key(n, key) for n in group]
+            measurements = [Measurement(each, *dims, is_image=each in images) for each in keys]
+            measure(env, frames, measurements)
+            for norm, measurement in zip(group, measurements, strict=True):
+                norm.use(measurement.result(), measurement.dtype, measurement.device)
+                norm.tally.take_news()
+            for norm in {norm for norm in group if norm is group[0] or norm.is_shared}:
+                norm.refresh_specs()
 
 
 @contextlib.contextmanager
 def restored_on_error(norms: Sequence[ObservationNorm]) -> Iterator[None]:
     """Put the statistics of `norms` back if the block fails."""
-    saved = [(norm, norm.loc, norm.scale, norm.standard_normal) for norm in norms]
+    saved = [(norm, norm.loc, norm.scale, norm.standard_normal, norm.tally.used) for norm in norms]
     try:
         yield
     except BaseException:
         for norm, *stats in saved:
-            norm.loc, norm.scale, norm.standard_normal = stats
-            norm._refresh_specs()
+            norm.loc, norm.scale, norm.standard_normal, norm.tally.used = stats
+            norm.refresh_specs()
         raise
 
 
@@ -302,6 +330,10 @@ def _differ_by_pooling(first: torch.Size, second: torch.Size) -> bool:
     return first == second or (max(len(first), len(second)) > 1 and all(a == b or 1 in (a, b) for a, b in pairs))
 
 
+def _is_close(new: Tensor, old: Tensor) -> bool:
+    return new.shape == old.shape and torch.allclose(new.float(), conform(old, torch.float32, CPU))
+
+
 def _peak(value: object) -> float:
     """The largest magnitude in `value`, or 0 where reading it would wait for the device."""
     if type(value) is not Tensor or not value.is_cpu or not value.numel() or torch.compiler.is_compiling():
@@ -318,7 +350,3 @@ def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:
             "Use one normaliser for each key, pass loc= and scale=, or call its init_stats(..., key=...)."
         )
     return norm.in_keys[0] if key is None else key
-
-
-def _real_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()

@@ -4,9 +4,11 @@ import sys
 
 import imageio.v2 as imageio
 import pytest
+import torch
 from device import NAME
 from PIL import Image
 
+from mps_transforms import load_policy
 from mps_transforms._cli import video
 from mps_transforms._cli.main import main
 
@@ -69,3 +71,21 @@ def test_what_cannot_be_recorded_is_one_line_and_leaves_no_file(
     assert main(["play", trained[0], "--video", file]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["policy.pt2", "policy.onnx"])
+def test_an_export_takes_the_action_that_is_played(trained, name):
+    import onnxruntime
+
+    assert main(["play", trained[0], "--export", name]) == 0
+    env, policy = load_policy(trained[0], "cpu")
+    env.set_seed(0), (raw := env.base_env.reset()["observation"][None]), env.set_seed(0)
+    if name.endswith("pt2"):
+        action = torch.export.load(name).module()(observation=raw)
+    else:
+        (action,) = onnxruntime.InferenceSession(name).run(None, {"observation": raw.numpy()})
+    assert action[0].tolist() == policy(env.reset())["action"].tolist()
+
+
+def test_another_format_is_refused(trained, capsys):
+    assert main(["play", trained[0], "--export", "policy.pt"]) == 1 and "policy.pt2" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from torchrl.envs import (
     StepCounter,
     Transform,
     TransformedEnv,
-    VecNormV2,
+    VecNorm,
 )
 
 pytestmark = pytest.mark.usefixtures("start_method")
@@ -69,9 +69,9 @@ def test_functions_that_leave_calibration_to_mps_ready_share_one_set_of_statisti
     torch.testing.assert_close(raw[..., :2].norm(dim=-1), torch.ones(2, 2))
 
 
-def test_running_statistics_give_a_warning():
-    env = ready(Wide, VecNormV2(["observation"]))
-    with pytest.warns(UserWarning, match="VecNormV2 keeps updating") as caught, collecting(env, num_collectors=1) as c:
+def test_the_first_vecnorm_gives_a_warning_since_it_is_not_merged():
+    env = ready(Wide, VecNorm(["observation"]))
+    with pytest.warns(UserWarning, match="VecNorm keeps updating") as caught, collecting(env, num_collectors=1) as c:
         assert_on(c.next())
     assert caught[0].filename.endswith("kit.py")
 

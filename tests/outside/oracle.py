@@ -14,7 +14,6 @@ from pathlib import Path
 from programs import HERE, ON_MPS, QUIET
 
 SUITES = {"Transforms": "transforms", "Collectors": "test_collectors.py", "Replay buffers": "rb"}
-EXCUSED = r"^$"
 CAUSES = {  # The first that matches the error and the test's line.
     "The test's own line puts float64 on `mps`": r"float64",
     "An operator that MPS lacks": r"not currently implemented",
@@ -69,8 +68,7 @@ def main():
     print(f"\nThese {len(harmed)} pass on stock `mps` and fail under `install()`:")
     for test in harmed:
         print(f"- `{test}`: {found['run'].get(test, {}).get('line')}")
-    unexcused = [test for test in harmed if not re.search(EXCUSED, test)]
-    return f"Harmed by the switch: {', '.join(unexcused)}" if unexcused else 0
+    return 1 if harmed else 0
 
 
 if __name__ == "__main__":

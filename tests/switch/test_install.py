@@ -27,6 +27,8 @@ TransformedEnv.to(self, *args
 BatchedEnvBase.to(self, device
 EnvMetaData.metadata_from_env(env
 EnvCreator.init_(self
+ObservationNorm._apply_transform(self, obs
+ObservationNorm._inv_apply_transform(self, state
 TransformedEnv.append_transform(self, transform
 TransformedEnv.insert_transform(self, index, transform
 VecNormV2.set_extra_state(self, state

@@ -6,10 +6,9 @@ from device import DEVICE
 from kit import on_cpu, ready
 from tensordict import TensorDict
 from torchrl import envs
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Bounded, Composite, Unbounded
 
 from mps_transforms import ObservationNorm, diagnose, mps_ready
-from mps_transforms._transforms.images import image_dims
 
 
 class Camera(envs.EnvBase):
@@ -17,7 +16,7 @@ class Camera(envs.EnvBase):
 
     def __init__(self, shape=(3, 8, 8), key="pixels"):
         super().__init__()
-        self.observation_spec = Composite({key: Unbounded(shape)})
+        self.observation_spec = Composite({key: Bounded(0, 255, shape)})
         self.action_spec, self.lit = Unbounded(1), False
 
     def _reset(self, tensordict):
@@ -34,22 +33,21 @@ class Camera(envs.EnvBase):
 
 
 @pytest.mark.parametrize(
-    ("key", "shape", "dims"),
+    ("spec", "transforms", "pooled"),
     [
-        ("observation", (4, 84, 84), (-2, -1)),
-        ("observation", (84, 96, 3), (-3, -2)),
-        ("observation", (4, 84, 84, 3), (-3, -2)),
-        ("observation", (7, 7, 3), (-3, -2)),
-        ("observation", (64, 8, 8), (-2, -1)),
-        ("observation", (84, 84), (-2, -1)),
-        (("camera", "left"), (4, 4), (-2, -1)),
-        ("observation", (5, 120), ()),
-        ("observation", (4, 3, 18), ()),
-        ("pixels", (128,), ()),
+        (Unbounded((9, 8, 3), dtype=torch.uint8), [], (3,)),
+        (Bounded(0, 255, (6, 6)), [], ()),
+        (Bounded(0, 1, (3, 6, 6)), [], (3, 1, 1)),
+        (Unbounded((3, 6, 6)), [lambda: envs.GrayScale(["pixels"]), lambda: envs.CatFrames(2, -3)], (2, 1, 1)),
+        (Bounded(0, 1, (40, 40)), [], (40, 40)),
+        (Unbounded((3, 40, 40)), [], (3, 40, 40)),
+        (Unbounded((128,), dtype=torch.uint8), [], (128,)),
     ],
 )
-def test_the_height_and_the_width_are_found(key, shape, dims):
-    assert image_dims(key, shape) == dims
+def test_an_image_is_known_by_its_spec_and_not_by_its_name_or_size(spec, transforms, pooled):
+    (camera := Camera()).observation_spec = Composite(pixels=spec)
+    stack = [*(make() for make in transforms), norm := ObservationNorm(in_keys=["pixels"])]
+    assert ready(camera, *stack).transform[-2] is norm and norm.loc.shape == pooled
 
 
 @pytest.mark.parametrize(("shape", "pooled"), [((3, 8, 8), (3, 1, 1)), ((8, 8, 3), (3,)), ((8, 8), ())])
