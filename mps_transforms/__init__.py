@@ -44,8 +44,8 @@ _HOMES = {
     "mps_ready": "_builder.mps_ready",
     "ready_buffer": "_buffers.ready_buffer",
     "watch_transfers": "_diagnosis.watch",
-    "load_ipython_extension": "_switch.install",
-    "unload_ipython_extension": "_switch.install",
+    "load_ipython_extension": "_switch.notebook",
+    "unload_ipython_extension": "_switch.notebook",
 }
 
 

@@ -40,7 +40,7 @@ SIGNATURES = {
     "ReadyEnv.init_stats": f"(self, num_iter=1000, {STATS})",
     "SafeDeviceCast.__init__": "(self, device=None)",
     "diagnose": "(env, policy=None, *, device=None, replay_buffer=None)",
-    "install": "()",
+    "install": "(device=None)",
     "load_policy": "(path, device=None)",
     "ready_buffer": "(buffer, device=None)",
     "make_collector": "(env, policy=None, *, act_on='cpu', lean=None, **collector_kwargs)",
@@ -53,7 +53,7 @@ FLAGS = {
     "play": "--episodes --video --seed",
     "bench": "--env --envs --json --device --frames --repeats --make --hidden --minibatch",
     "check": "--device",
-    "run": "-m",
+    "run": "-m --device",
 }
 
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torchrl import envs
 from torchrl.envs import Transform
 
@@ -53,7 +52,7 @@ def _by_key(saved: dict[str, Any], own: dict[str, Any], strict: bool) -> dict[st
     return places
 
 
-def _normalisers(stack: Transform) -> dict[str, nn.Module]:
+def _normalisers(stack: Transform) -> dict[str, envs.ObservationNorm]:
     named = ((f"{name}.".lstrip("."), module) for name, module in stack.named_modules())
     return {
         prefix: each for prefix, each in named if isinstance(each, envs.ObservationNorm) and _PREFIX.fullmatch(prefix)

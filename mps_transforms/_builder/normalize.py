@@ -104,7 +104,7 @@ def _origin(key: NestedKey, transforms: list[Transform], stages: list[_Stage], f
 def set_running(transforms: list[Transform]) -> None:
     """Make the statistics run of each normaliser that has measured its own, or is about to. Given ones stay."""
     norms = [each for each in transforms if isinstance(each, envs.ObservationNorm)]
-    chosen = [each for each in norms if not each.initialized or getattr(vars(each).get("tally"), "revision", 0)]
+    chosen = [each for each in norms if not each.initialized or getattr(vars(each).get("tally"), "revision", None)]
     if not chosen and not any(getattr(each, "running", isinstance(each, NORMALISERS[1:])) for each in transforms):
         raise ValueError("stats='running' needs a normaliser that measures its statistics. Add normalize=True.")
     for norm in chosen:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 from tensordict import NestedKey, unravel_key
 from torchrl.envs import AsyncEnvPool, EnvBase
 
-from .._transfer.devices import DeviceLike
+from .._transfer.devices import DeviceLike, is_accelerator
 from .._transfer.layers import flatten, unwrap
 from .._transfer.trees import unknown_key
 from .._transforms.calibration import Dims
@@ -41,6 +41,12 @@ class ReadyEnv(CastEnv):
         if isinstance(cast, KeyedDeviceCast):
             return {"postproc": SafeDeviceCast(cast.device), "no_cuda_sync": True}
         return {"storing_device": cast.device, "no_cuda_sync": True}
+
+    def register_collector(self, collector: Any) -> None:
+        """A stock collector with no device leaves its trajectory ids on the CPU, and a `Trainer` fails on that."""
+        super().register_collector(collector)
+        if is_accelerator(self.device) and collector.storing_device is None and collector.policy_device is None:
+            collector.storing_device = self.device
 
     def init_stats(
         self,

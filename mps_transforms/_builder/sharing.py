@@ -28,7 +28,7 @@ def with_followers(transforms: list[Transform], leader: EnvBase) -> list[Transfo
         raise ValueError("The env that is given as stats= has no normaliser. Build it with normalize=True.")
     covered = {key for norm in norms for key in norm.out_keys}
     stack = [each for each in transforms if not (isinstance(each, NORMALISERS) and covered.issuperset(each.out_keys))]
-    index, unmatched = 0, []
+    index, unmatched = 0, list[Transform]()
     for each in theirs:
         if each in norms:
             _check_input(each, unmatched)

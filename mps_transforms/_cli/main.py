@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f".{name}", __package__)
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    ours = len(words) if words[:1] != ["run"] else 3 if words[1:2] == ["-m"] else 2  # The rest is the program's.
+    ours = len(words) if words[:1] != ["run"] else 1 + run.count_own(words[1:])
     args = parser.parse_args(words[:ours])
     if args.command == "run":
         if (status := _in_one_line(args)) == 0:

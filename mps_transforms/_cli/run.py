@@ -19,16 +19,28 @@ from pathlib import Path
 from typing import Any
 
 from .._switch.log import log
+from .._switch.sources import TOLD, compiled
 from .._switch.start import after_import, install_with_torchrl
 
-_USAGE = "%(prog)s (SCRIPT | -m MODULE) [ARGS ...]"
+_USAGE = "%(prog)s [--device mps] [--] (SCRIPT | -m MODULE) [ARGS ...]"
 _CHOOSES_A_DEVICE = r"cuda\.is_available\(", r"""device\w*\b[^#]*[=(]\s*["'](cpu|cuda)"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = _USAGE
+    parser.add_argument(
+        "--device", choices=["mps"], help="have the program's own code choose mps where it chooses CUDA"
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", metavar="SCRIPT | MODULE", help="all that follows it is the program's own")
+
+
+def count_own(words: list[str]) -> int:
+    """How many of `words` are for `run`: its options and the program's name."""
+    count = 0
+    while count < len(words) and words[count].startswith("-") and words[count - 1 : count] != ["--"]:
+        count += 2 if len(words[count]) > 2 and "--device".startswith(words[count]) else 1
+    return count + 1
 
 
 def run_program(program: str, arguments: list[str], is_module: bool) -> None:
@@ -54,7 +66,7 @@ def run_program(program: str, arguments: list[str], is_module: bool) -> None:
         else:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-            code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+            code = compiled(path)
         exec(code, vars(main))
     except SystemExit as leaving:
         if not leaving.code:
@@ -70,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.module and not os.path.exists(args.program):
         hint = "Leave python out: mps-transforms run SCRIPT." if "python" in args.program else "For a module, use -m."
         raise FileNotFoundError(f"There is no file {args.program!r}. {hint}")
-    install_with_torchrl()
+    install_with_torchrl(rewrites=args.device is not None)
     return 0
 
 
@@ -126,7 +138,7 @@ def _watch_optimizers() -> None:
 def _say_if_unused(folder: Path) -> None:
     torch = sys.modules.get("torch")
     tensors = (each for each in gc.get_objects() if torch is not None and issubclass(type(each), torch.Tensor))
-    if not log.is_unused() or any(tensor.is_mps for tensor in tensors):
+    if not log.is_unused() or any(tensor.is_mps for tensor in tensors) or not log.is_first(TOLD):
         return
     if torch is not None and not torch.backends.mps.is_available():
         advice = "This machine has none; mps-transforms check says why."

@@ -40,7 +40,7 @@ def merge(transform: Transform, report: Any) -> None:
         if transform.is_counting:
             transform.tally.add(report)
     elif (own := _upstream.running_stats(transform)) and not transform.frozen:
-        _merge_decayed(own, *report, transform.decay)
+        _merge_decayed(own, report[0], report[1], transform.decay)
 
 
 def _merge_decayed(own: list[Any], before: list[Any], after: list[Any], decay: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from .._own_code import is_the_programs
 from .._transfer.device_errors import device_fault
 from .kernels import REFUSALS, REPAIR_WITHOUT_KERNEL
 from .policy_checks import check_policy
+from .renamed import new_name
 from .report import Finding
 
 _HEADING = "mps-transforms found the likely cause:"
@@ -29,9 +31,13 @@ _KNOWN = {  # For each kind of fault, the cause and the repair.
     ),
     "cuda": (
         "This line calls CUDA, which a Mac doesn't have.",
-        "device = torch.device('mps')  # And torch.accelerator in place of torch.cuda.",
+        "device = torch.device('mps')  # And torch.accelerator for torch.cuda. Or try mps-transforms run --device mps.",
     ),
 }
+_LOADING = (
+    "This line loads a file that holds float64 onto mps, which has none.",
+    "state = torch.load(path, map_location='cpu')  # load_state_dict then copies each tensor to where it belongs.",
+)
 
 
 def add_note(error: BaseException) -> str | None:
@@ -42,8 +48,10 @@ def add_note(error: BaseException) -> str | None:
         return None
     if refusal := next((each for each in REFUSALS.values() if each.error in str(error)), None):
         kind, cause, repair = "refused", refusal.cause, refusal.repair
+    elif renamed := new_name(error):
+        kind, (cause, repair) = "renamed", renamed
     elif kind := device_fault(error) or "":
-        cause, repair = _KNOWN[kind]
+        cause, repair = _LOADING if kind == "float64" and _is_loading(error) else _KNOWN[kind]
     else:
         return None
     findings = list(_in_the_policy(error)) or [Finding(kind, _users_line(error), cause, repair)]
@@ -62,9 +70,20 @@ def _in_the_policy(error: Exception) -> Iterator[Finding]:
                 yield Finding(found.kind, where, found.cause, found.repair)
 
 
+def _is_loading(error: Exception) -> bool:
+    return any(frame.f_code is torch.load.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def _users_line(error: Exception) -> str:
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     own = [
         each for each in frames if is_the_programs(each[0].f_globals.get("__name__", ""), each[0].f_code.co_filename)
     ]
-    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in reversed(own or frames)), "the program")
+    places = (f"{_file_or_cell(frame.f_code.co_filename)}:{line}" for frame, line in reversed(own or frames))
+    return next(places, "the program")
+
+
+def _file_or_cell(file: str) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell.compile.format_code_name(file) if shell is not None else None
+    return cell[1] if cell else file

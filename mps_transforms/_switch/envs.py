@@ -27,7 +27,7 @@ from .._builder.simulator import has_members_on_the_device, on_cpu, settle
 from .._builder.stepping import CastEnv
 from .._diagnosis.reasons import Call, Move, Reason, asked_device, needs_the_device, reason_for
 from .._hook import Hook, overriding
-from .._transfer.devices import CPU, is_mps, resolve_device
+from .._transfer.devices import CPU, device_of, is_mps, resolve_device
 from .._transfer.layers import flatten, host_of, layers
 from .._transfer.narrowing import narrowing
 from .._transfer.pytrees import accelerator_of, brought_down
@@ -35,6 +35,7 @@ from .._transfer.simulator_side import home_of
 from .._transfer.users_code import is_users
 from .._transforms.stack import env_of
 from .face import Face, give_face, take_face_off, with_face
+from .log import log
 from .stock_envs import narrowed
 
 _members: contextvars.ContextVar[list[torch.device]] = contextvars.ContextVar("members")
@@ -46,6 +47,7 @@ def hooks() -> Iterator[Hook]:
     yield from (Hook(cls, "to", _to) for cls in overriding(EnvBase, "to"))
     yield from (Hook(cls, "set_extra_state", _load) for cls in overriding(Transform, "set_extra_state"))
     yield from (Hook(ObservationNorm, name, _normalise) for name in ("_apply_transform", "_inv_apply_transform"))
+    yield Hook(EnvBase, "rollout", _roll_out)
     yield Hook(EnvMetaData, "metadata_from_env", _describe)
     yield Hook(EnvCreator, "init_", _try_creator)
     yield Hook(TransformedEnv, "append_transform", _add_transform)
@@ -143,6 +145,16 @@ def _to(stock: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any) -> E
     if isinstance(env, TransformedEnv) and reason_for(Move(layers(env)[-1])) is not None:
         _ready_for_the_device(env.transform)
     return narrowed(narrowing(stock, env, *args, **kwargs))
+
+
+def _roll_out(stock: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any) -> Any:
+    """TorchRL itself moves the float64 of an env on the CPU, to store it or to give it to the policy."""
+    policy = args[1] if len(args) > 1 else kwargs.get("policy")
+    moves = is_mps(kwargs.get("storing_device")) or (kwargs.get("auto_cast_to_device") and is_mps(device_of(policy)))
+    if moves and not is_mps(env.device):
+        log.note_use()
+        return narrowing(stock, env, *args, **kwargs)
+    return stock(env, *args, **kwargs)
 
 
 def _add_transform(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: Any) -> EnvBase:

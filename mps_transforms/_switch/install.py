@@ -7,12 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 import torchrl
 
 from .. import _upstream
 from .._diagnosis.errors import add_note
 from .._hook import Hook
 from .children import pass_on
+from .sources import check_device, read_sources
 
 KNOWN = "0.15"
 
@@ -38,14 +40,18 @@ class Switch:
         self.uninstall()
 
 
-def install() -> Switch:
+def install(device: str | torch.device | None = None) -> Switch:
     """From here on, stock TorchRL code that asks for `mps` works. Code that doesn't is left as it is.
 
+    Args:
+        device: With `"mps"`, the program's own modules that are imported from here on, and a notebook's later cells,
+            choose `mps` where they choose CUDA.
+
     Returns:
-        A handle, whose `uninstall()` or `with` block undoes this call. A second call changes nothing, and neither does
-        undoing that one.
+        A handle, whose `uninstall()` or `with` block undoes this call. A second call can add only the `device`.
     """
     global _current
+    check_device(device)
     if ".".join(torchrl.__version__.split(".")[:2]) != KNOWN:
         raise RuntimeError(
             f"install() knows TorchRL {KNOWN}, and this is {torchrl.__version__}. Run pip install "
@@ -53,29 +59,19 @@ def install() -> Switch:
         )
     with contextlib.ExitStack() as undo:
         if _current is None:
-            from . import background, buffers, collectors, envs, trainers  # The trainers take a while to import.
+            from . import background, buffers, collectors, envs, learners, trainers  # These are slow to import.
 
-            parts = envs, collectors, buffers, background, trainers
+            parts = envs, collectors, buffers, background, learners, trainers
             for hook in (Hook(sys, "excepthook", _report), *(hook for part in parts for hook in part.hooks())):
                 undo.callback(hook.apply())
             undo.callback(_forget)
             undo.callback(pass_on())
             _upstream.mend_downloads()
+        if device is not None:
+            undo.callback(read_sources(rewrites=True))
         switch = Switch(undo.pop_all())
     _current = _current or switch
     return switch
-
-
-def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext mps_transforms`."""
-    shell.mps_transforms = install()
-    shell.events.register("post_run_cell", _report_cell)
-
-
-def unload_ipython_extension(shell: Any) -> None:
-    """`%unload_ext mps_transforms`."""
-    shell.events.unregister("post_run_cell", _report_cell)
-    shell.mps_transforms.uninstall()
 
 
 def _forget() -> None:
@@ -86,8 +82,3 @@ def _forget() -> None:
 def _report(stock: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
     add_note(error)
     stock(kind, error, traceback)
-
-
-def _report_cell(result: Any) -> None:
-    if result.error_in_exec is not None and (note := add_note(result.error_in_exec)):
-        print(note, file=sys.stderr)

@@ -10,13 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._own_code import is_the_programs
 from .children import FOLDER, pass_on
 from .log import log
+from .sources import DEVICE, read_sources, rewritten
 
 
-def install_with_torchrl() -> None:
+def install_with_torchrl(rewrites: bool = False) -> None:
     """Install once TorchRL is there. Importing it sets the start method, and reads variables that a program may set."""
     pass_on()
+    read_sources(rewrites)
     after_import("torchrl", _install)
 
 
@@ -25,6 +28,16 @@ def start_as_a_child() -> None:
     if FOLDER in os.environ:
         log.open(Path(os.environ[FOLDER]))
         install_with_torchrl()
+        _restart_for_the_script()
+
+
+def _restart_for_the_script() -> None:
+    """Python compiles the script that it is given out of any hook's sight. So become `run`, if that would change it."""
+    script = sys.argv[0]
+    if DEVICE in os.environ and os.path.isfile(script) and is_the_programs("__main__", path := os.path.abspath(script)):
+        options = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "--"]
+        if rewritten(Path(path).read_bytes(), path) is not None:
+            os.execv(sys.executable, [sys.executable, *options, "-m", "mps_transforms", "run", "--", *sys.argv])
 
 
 def after_import(name: str, then: Callable[[], Any]) -> None:

@@ -17,6 +17,7 @@ from .log import log
 def hooks() -> Iterator[Hook]:
     yield Hook(Trainer, "optim_steps", _optimise)
     yield Hook(Trainer, "_process_optim_batch_hook", _sample)
+    yield Hook(Trainer, "_pre_steps_log_hook", _log)
 
 
 def _optimise(stock: Callable[..., Any], trainer: Trainer, batch: Any, **kwargs: Any) -> Any:
@@ -25,6 +26,11 @@ def _optimise(stock: Callable[..., Any], trainer: Trainer, batch: Any, **kwargs:
 
 def _sample(stock: Callable[..., Any], trainer: Trainer, batch: Any) -> Any:
     return _for_the_loss(trainer, stock(trainer, batch))
+
+
+def _log(stock: Callable[..., Any], trainer: Trainer, batch: Any) -> Any:
+    """The metrics combine the env's entries with the trajectory ids, which a collector leaves on the CPU."""
+    return stock(trainer, _for_the_loss(trainer, batch) if any(each.is_mps for each in tensors_in(batch)) else batch)
 
 
 def _for_the_loss(trainer: Trainer, data: Any) -> Any:

@@ -45,6 +45,8 @@ class ObservationNorm(CountingNorm):
             Where neither shows, as under a stock collector, that happens every 1,000 frames.
     """
 
+    loc: Tensor
+    scale: Tensor
     _warned: tuple[NestedKey, ...] = ()
 
     def __init__(self, *args: Any, running: bool = False, **kwargs: Any) -> None:
@@ -300,11 +302,11 @@ def calibrate(
 @contextlib.contextmanager
 def restored_on_error(norms: Sequence[ObservationNorm]) -> Iterator[None]:
     """Put the statistics of `norms` back if the block fails."""
-    saved = [(norm, norm.loc, norm.scale, norm.standard_normal, norm.tally.used) for norm in norms]
+    saved = [(norm.loc, norm.scale, norm.standard_normal, norm.tally.used) for norm in norms]
     try:
         yield
     except BaseException:
-        for norm, *stats in saved:
+        for norm, stats in zip(norms, saved, strict=True):
             norm.loc, norm.scale, norm.standard_normal, norm.tally.used = stats
             norm.refresh_specs()
         raise

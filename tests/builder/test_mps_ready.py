@@ -148,7 +148,7 @@ def test_objects_that_the_user_holds_act_on_the_new_env_and_the_old_env_works():
     assert list(env.transform)[:2] == [running, norm]
     norm.init_stats(20)
     check_env_specs(env), check_env_specs(old)
-    assert type(old.transform[1]) is envs.ObservationNorm
+    assert old.transform[1] is not norm and old.transform[1].loc.equal(norm.loc)
 
 
 def test_running_a_cell_again_replaces_its_transforms_and_keeps_the_statistics():

@@ -165,7 +165,7 @@ def test_a_state_is_saved_and_loaded_before_a_frame_stack_has_frames():
     used.load_state_dict(fresh.state_dict())
     fresh.load_state_dict(used.state_dict())
     assert fresh.transform[0].loc.equal(used.transform[0].loc)
-    with pytest.raises(RuntimeError, match="same transforms in the same order"):
+    with pytest.raises(ValueError, match=r"this env normalises \[\]"):
         mps_ready(Wide(), device=DEVICE).load_state_dict(used.state_dict())
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from mps_transforms._cli.main import main
+from mps_transforms._cli.run import count_own
 
 RUN = [str(Path(sysconfig.get_path("scripts"), "mps-transforms")), "run"]
 REPORT = """
@@ -119,11 +120,45 @@ def test_ctrl_c_ends_it_as_it_ends_python(tmp_path):
 
 @pytest.mark.processes
 @pytest.mark.only_on("mps")
-def test_a_program_that_knows_only_cuda_is_told_its_line(tmp_path):
+def test_a_program_that_knows_only_cuda_is_told_of_the_option_at_once(tmp_path):
     (tmp_path / "where.py").write_text("import torch\n\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'\n")
-    done = outcome(tmp_path, *RUN, script(tmp_path, "import where  # cuda.is_available()"))
-    assert done.returncode == 0 and "never used mps" in done.stderr
-    assert f"{tmp_path / 'where.py'}:3: device = 'cuda' if" in done.stderr
+    done = outcome(tmp_path, *RUN, script(tmp_path, "import sys, where\nprint(where.device, file=sys.stderr)"))
+    told, chosen = done.stderr.splitlines()
+    assert f"{tmp_path / 'where.py'}:3 chooses" in told and "run --device mps" in told and chosen == "cpu"
+
+
+@pytest.mark.processes
+@pytest.mark.only_on("mps")
+def test_a_program_that_names_the_cpu_is_told_its_line_at_the_end(tmp_path):
+    done = outcome(tmp_path, *RUN, script(tmp_path, "import torch\ndevice = 'cpu'"))
+    assert "never used mps" in done.stderr and f"{tmp_path / 'program.py'}:2: device = 'cpu'" in done.stderr
+
+
+@pytest.mark.processes
+@pytest.mark.only_on("mps")
+def test_the_device_reaches_each_python_that_the_program_starts_and_is_said_once(tmp_path):
+    source = """
+        import multiprocessing, subprocess, sys, torch
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+
+        def show():
+            print(torch.ones(1, device=device).device, sys.argv[1:], flush=True)
+
+        if __name__ == "__main__":
+            show()
+            if "--device" in sys.argv:
+                (worker := multiprocessing.get_context("spawn").Process(target=show)).start()
+                worker.join()
+                subprocess.run([sys.executable, "-u", __file__, "-m"], check=True)
+    """
+    done = outcome(tmp_path, *RUN, "--device", "mps", "--", script(tmp_path, source), "--device", "cpu")
+    assert done.stdout.splitlines() == ["mps:0 ['--device', 'cpu']"] * 2 + ["mps:0 ['-m']"]
+    assert done.stderr.count("program.py:3: ") == 1
+
+
+@pytest.mark.parametrize("own", ["a.py", "-m a", "--device mps -m a", "-m --device=mps a", "-- -a.py", "--dev mps a"])
+def test_the_options_of_run_end_with_the_programs_name(own):
+    assert count_own([*own.split(), "--device", "cpu", "--", "-m"]) == len(own.split())
 
 
 @pytest.mark.parametrize(("words", "hint"), [(["python", "a.py"], "Leave python out"), (["pkg.tool"], "use -m")])

@@ -5,6 +5,7 @@ from kit import MM_ERROR, acting
 from tensordict import TensorDict
 
 from mps_transforms._diagnosis.errors import add_note
+from mps_transforms._diagnosis.renamed import NEW_NAMES
 
 pytestmark = pytest.mark.only_on("mps")
 
@@ -49,3 +50,19 @@ def test_a_macs_words_for_a_matrix_product_of_two_devices_are_known():
 
 def test_any_other_error_is_left_alone():
     assert add_note(error := raised_by(lambda: 1 / 0)) is None and not hasattr(error, "__notes__")
+
+
+@pytest.mark.parametrize("old", NEW_NAMES)
+def test_a_name_that_torchrl_has_removed_gets_one_that_it_has(old):
+    with pytest.raises(ImportError) as caught:
+        exec(f"from torchrl.envs import {old}")
+    exec(repair := add_note(caught.value).splitlines()[-1].strip(), names := {})
+    assert repair.split()[-1] in names
+
+
+@pytest.mark.only_on("mps")
+def test_a_file_with_float64_that_is_loaded_onto_mps_gets_its_own_repair(tmp_path):
+    torch.save(torch.ones(2).double(), tmp_path / "state.pt")
+    with pytest.raises((TypeError, RuntimeError)) as caught:
+        torch.load(tmp_path / "state.pt", map_location="mps")
+    assert "map_location='cpu'" in (note := add_note(caught.value)) and __file__ in note

@@ -39,14 +39,14 @@ def run(checkout, path, way, log):
     entry, device = TABLE["programs"][path], "cpu" if way == "cpu" else "mps"
     with tempfile.TemporaryDirectory() as folder:
         script = Path(shutil.copytree((checkout / path).parent, Path(folder, "copy")), Path(path).name)
-        lines = {name: value.format(device=device) for name, value in entry.get("lines", {}).items()}
-        source = with_lines(script.read_text(), lines)
+        source = with_lines(script.read_text(), entry.get("lines", {}))
         if entry.get("names_cuda"):
             source = re.sub(r'"cuda(:0)?"', '"cpu"' if way == "cpu" else '"mps:0"', source)
         script.write_text(source)
         settings = entry.get("settings", "").format(**TABLE["shared"], device=device).format(device=device).split()
         report = Path(folder, "counts.json")
         start = [sys.executable] if way == "cpu" else [ON_MPS, sys.executable, HERE / "probe.py", report, way]
+        start += ["--device", "mps"] if way == "run" and entry.get("asks_cuda") else []
         variables = os.environ | QUIET | {"OMP_NUM_THREADS": "1", "HYDRA_FULL_ERROR": "1", "TMPDIR": folder}
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL, "start_new_session": True}
@@ -96,7 +96,9 @@ def row(args, path):
         if way == "cpu" and TABLE["programs"][path].get("only_on_mps"):
             cells[way] = "runs"
             continue
-        if (way == "stock" and TABLE["programs"][path].get("idle")) or cells.get("cpu", "runs") != "runs":
+        if (way == "stock" and {"idle", "asks_cuda"} & TABLE["programs"][path].keys()) or cells.get(
+            "cpu", "runs"
+        ) != "runs":
             cells[way] = ""
             continue
         if not (args.keep and way in args.keep and name.exists()):

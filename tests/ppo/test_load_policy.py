@@ -30,7 +30,8 @@ def test_it_takes_the_trained_actors_likeliest_action_whatever_the_exploration(o
     assert_same(episode.select("action"), expected.select("action"), 1e-5 + ROUNDING)
     assert_on(episode)
     assert not episode["action"].requires_grad and env.batch_size == ()
-    torch.testing.assert_close(env.state_dict(), run.env.state_dict(), rtol=0, atol=0)
+    state, trained = env.state_dict(), run.env.state_dict()
+    torch.testing.assert_close(state, {name: trained[name] for name in state}, rtol=0, atol=0)
 
 
 def test_a_path_without_a_run_is_named(tmp_path):

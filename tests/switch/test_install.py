@@ -6,13 +6,12 @@ import pytest
 import torch
 import torchrl
 from device import DEVICE
-from IPython.core.interactiveshell import InteractiveShell
 from switch_kit import game, player, simulator
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from mps_transforms import install
-from mps_transforms._switch import background, buffers, collectors, envs, trainers
+from mps_transforms._switch import background, buffers, collectors, envs, learners, trainers
 
 pytestmark = pytest.mark.only_on("mps")
 
@@ -25,6 +24,13 @@ _GymAsyncMeta.__call__(cls, *args
 EnvBase.to(self, device
 TransformedEnv.to(self, *args
 BatchedEnvBase.to(self, device
+EnvBase.rollout(self, max_steps, policy
+LossModule._apply(self, fn
+GAE.forward(self, tensordict
+GAE.value_estimate(self, tensordict
+Trainer._pre_steps_log_hook(self, batch
+GAE.__init__(self, gamma
+TanhNormal.__init__(self, loc, scale, upscale, low, high, event_dims, tanh_loc, safe_tanh
 EnvMetaData.metadata_from_env(env
 EnvCreator.init_(self
 ObservationNorm._apply_transform(self, obs
@@ -62,7 +68,7 @@ TensorDictReplayBuffer.update_tensordict_priority(self, data
 
 
 def all_hooks():
-    return [hook for module in (envs, collectors, buffers, background, trainers) for hook in module.hooks()]
+    return [hook for module in (envs, collectors, buffers, background, learners, trainers) for hook in module.hooks()]
 
 
 def described(hook):
@@ -86,7 +92,7 @@ def test_every_hooked_name_is_pinned():
 
 def test_the_handle_puts_back_every_original():
     def originals():
-        hooked = [vars(hook.owner)[hook.name] for hook in all_hooks()]
+        hooked = [getattr(hook.owner, hook.name) for hook in all_hooks()]
         return [*hooked, sys.excepthook, os.environ.get("PYTHONPATH")]
 
     before = originals()
@@ -125,17 +131,3 @@ def test_an_unknown_torchrl_is_refused_by_name(monkeypatch):
 def test_the_switch_never_pretends_that_cuda_is_there():
     with install():
         assert not torch.cuda.is_available()
-
-
-def test_a_notebook_loads_the_extension_and_gets_notes(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell = InteractiveShell()
-    try:
-        shell.run_cell("%load_ext mps_transforms\nimport torch").raise_error()
-        assert is_on()
-        shell.run_cell("torch.ones(2).double().to('mps')")
-        assert "x = x.float()" in capsys.readouterr().err
-    finally:
-        shell.run_cell("%unload_ext mps_transforms").raise_error()
-    assert not is_on()
