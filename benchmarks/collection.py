@@ -36,8 +36,9 @@ def serve(pipe, make, workload, frames, options):
     pipe.recv()
     while True:
         start = time.process_time()
-        collect()
-        pipe.send((time.process_time() - start, peak_mib()))
+        for _ in range(batches := max(1, 200 // frames)):
+            collect()
+        pipe.send(((time.process_time() - start) / batches, peak_mib()))
 
 
 def traffic_of(collect):
@@ -87,9 +88,9 @@ def race(entries, repeats, timed=lambda name: True):
 def draw(speeds, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 7.5), layout="constrained")
+    figure = Figure(figsize=(9, 10), layout="constrained")
     for place, (title, bars) in enumerate(speeds.items(), 1):
-        axes = figure.add_subplot(3, 2, place)
+        axes = figure.add_subplot(math.ceil(len(speeds) / 2), 2, place)
         colours = ["tab:blue" if name.startswith("mps-") else "darkgrey" for name in bars]
         axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt="%.2f×", padding=2)
         axes.set(title=title, xlim=(0, max(bars.values()) * 1.4))
@@ -119,7 +120,7 @@ def main():
     speeds = {}
     for title in args.workloads:
         workload = WORKLOADS[title]
-        frames = math.ceil(1000 / workload.envs) * workload.envs
+        frames = math.ceil(workload.frames / workload.envs) * workload.envs
         entries = {
             name: (make, workload, frames, more) for name, make, more, only in CONTENDERS if title in (only or [title])
         }

@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import torch
 from torchrl.collectors import Collector
-from torchrl.envs import StepCounter
+from workloads import Atari
 
 DEVICE = "mps"
 
@@ -29,22 +29,34 @@ def pool(workload):
 def ours(workload, frames, simulator=lambda workload: workload.simulator(), stats="fixed", **options):
     from mps_transforms import make_collector, mps_ready
 
-    env = mps_ready(simulator(workload), StepCounter(), device=DEVICE, normalize=not workload.pixels, stats=stats)
+    env = mps_ready(
+        simulator(workload), *workload.transforms(), device=DEVICE, normalize=not workload.pixels, stats=stats
+    )
     env.set_seed(0)
     return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames, **options).next
 
 
-def stable_baselines(workload, frames):
-    """Its rollout loop also runs the critic, which the others leave to the learner."""
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+def stable_baselines(workload, frames, batched="DummyVecEnv"):
+    """Its on-policy loop also runs the critic, which the others leave to the learner."""
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3 import PPO, SAC
+    from stable_baselines3.common import atari_wrappers, vec_env
 
-    env, steps = DummyVecEnv([workload.gym] * workload.envs), frames // workload.envs
+    is_atari, steps = isinstance(workload, Atari), frames // workload.envs
+    make = (lambda: atari_wrappers.AtariWrapper(workload.gym())) if is_atari else workload.gym
+    env, options = getattr(vec_env, batched)([make] * workload.envs), {"device": "cpu", "seed": 0}
     if workload.pixels:
-        model = PPO("CnnPolicy", env, n_steps=steps, device="cpu", seed=0)
+        model = PPO("CnnPolicy", vec_env.VecFrameStack(env, 4) if is_atari else env, n_steps=steps, **options)
     else:
-        options = {"n_steps": steps, "policy_kwargs": {"net_arch": [256] * 3}, "device": "cpu", "seed": 0}
-        model = PPO("MlpPolicy", VecNormalize(env, norm_reward=False), **options)
+        env, sizes = vec_env.VecNormalize(env, norm_reward=False), {"net_arch": [256] * workload.layers}
+        if frames == 1:
+            model = SAC("MlpPolicy", env, learning_starts=0, buffer_size=10_000, policy_kwargs=sizes, **options)
+            _, callback = model._setup_learn(frames)
+            return lambda: model.collect_rollouts(model.env, callback, model.train_freq, model.replay_buffer)
+        if workload.recurrent:
+            sizes |= {"shared_lstm": True, "enable_critic_lstm": False}
+        kind, name = (RecurrentPPO, "MlpLstmPolicy") if workload.recurrent else (PPO, "MlpPolicy")
+        model = kind(name, env, n_steps=steps, policy_kwargs=sizes, **options)
     _, callback = model._setup_learn(frames)
     return lambda: model.collect_rollouts(model.env, callback, model.rollout_buffer, steps)
 
@@ -94,5 +106,5 @@ CONTENDERS = [
     ("mps-transforms, lean=False", ours, {"lean": False}, ()),
     ("mps-transforms, actor on mps", ours, {"act_on": "device"}, ()),
     ("Stable-Baselines3", stable_baselines, {}, ()),
-    ("Hand-written loop", by_hand, {}, ()),
+    ("Hand-written loop", by_hand, {}, ("tutorial", "own network", "16 envs", "Humanoid", "pixels")),
 ]

@@ -1,13 +1,15 @@
 """The envs and actors that the benchmarks use, built from stock TorchRL alone."""
 
+import importlib
 from dataclasses import dataclass
 
 import gymnasium
 import torch
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl import envs
 from torchrl.envs import Compose, DoubleToFloat, GymWrapper, ObservationNorm, SerialEnv, StepCounter, TransformedEnv
-from torchrl.modules import MLP, OneHotCategorical, ProbabilisticActor, TanhNormal
+from torchrl.modules import MLP, ConvNet, LSTMModule, OneHotCategorical, ProbabilisticActor, TanhNormal
 
 
 class Scaled(nn.Module):
@@ -30,6 +32,21 @@ class OwnNetwork(nn.Module):
         return loc, nn.functional.softplus(scale + 0.54).clamp_min(1e-4)
 
 
+class Clipped(envs.ObservationTransform):
+    """A transform as a user would write it."""
+
+    def _apply_transform(self, observation):
+        return observation.clamp(-10, 10)
+
+    def _reset(self, data, fresh):
+        return self._call(fresh)
+
+
+class OwnAdapter(GymWrapper):
+    def read_reward(self, reward):
+        return super().read_reward(reward / 10)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -37,6 +54,19 @@ class Workload:
     pixels: bool = False
     own_network: bool = False
     repeats: int = 1  # Of the observation, to make it wider.
+    frames: int = 1000  # In a batch.
+    own_transform: bool = False
+    adapter: type = GymWrapper
+    recurrent: bool = False
+    layers: int = 3
+
+    def transforms(self):
+        own = [Clipped(["observation"], ["observation"])] if self.own_transform else []
+        memory = [envs.InitTracker(), self.memory().make_tensordict_primer()] if self.recurrent else []
+        return [*own, *memory, StepCounter()]
+
+    def memory(self):
+        return LSTMModule(self.gym().observation_space.shape[0], 256, in_key="observation", out_key="features")
 
     def gym(self):
         if self.pixels:
@@ -52,15 +82,15 @@ class Workload:
         return gymnasium.wrappers.TransformObservation(env, lambda values: values.repeat(self.repeats), space)
 
     def simulator(self, seed=0):
-        env = GymWrapper(self.gym()) if self.envs == 1 else SerialEnv(self.envs, lambda: GymWrapper(self.gym()))
+        env = self.adapter(self.gym()) if self.envs == 1 else SerialEnv(self.envs, lambda: GymWrapper(self.gym()))
         env.set_seed(seed)
         return env
 
     def stock_env(self, seed=0):
         if self.pixels:
-            return TransformedEnv(self.simulator(seed), StepCounter())
+            return TransformedEnv(self.simulator(seed), Compose(*self.transforms()))
         norm = ObservationNorm(in_keys=["observation"])
-        env = TransformedEnv(self.simulator(seed), Compose(norm, DoubleToFloat(), StepCounter()))
+        env = TransformedEnv(self.simulator(seed), Compose(norm, DoubleToFloat(), *self.transforms()))
         dims = tuple(range(len(env.batch_size) + 1))
         norm.init_stats(1000, reduce_dim=dims, cat_dim=dims[-1])
         return env
@@ -71,8 +101,8 @@ class Workload:
         if self.own_network:
             return OwnNetwork(env.observation_space.shape[0], env.action_space.shape[0])
         if not self.pixels:
-            sizes = env.observation_space.shape[0], 2 * env.action_space.shape[0]
-            return nn.Sequential(MLP(*sizes, num_cells=[256] * 3), NormalParamExtractor())
+            sizes = 256 if self.recurrent else env.observation_space.shape[0], 2 * env.action_space.shape[0]
+            return nn.Sequential(MLP(*sizes, num_cells=[256] * self.layers), NormalParamExtractor())
         layers = [
             nn.Conv2d(3, 32, 8, 4),
             nn.ReLU(),
@@ -86,7 +116,7 @@ class Workload:
         )
 
     def actor(self, env, device="cpu"):
-        (key,) = set(env.observation_spec.keys()) - {"step_count"}
+        key = "pixels" if self.pixels else "features" if self.recurrent else "observation"
         if self.pixels:
             outputs, options = ["logits"], {"distribution_class": OneHotCategorical}
         else:
@@ -94,7 +124,33 @@ class Workload:
             outputs = ["loc", "scale"]
             options = {"distribution_class": TanhNormal, "distribution_kwargs": {"low": low, "high": high}}
         module = TensorDictModule(self.network(), [key], outputs)
+        module = TensorDictSequential(self.memory(), module) if self.recurrent else module
         return ProbabilisticActor(module, outputs, return_log_prob=True, **options).to(torch.device(device))
+
+
+@dataclass(frozen=True)
+class Atari(Workload):
+    """With the transforms and the network of TorchRL's own scripts."""
+
+    pixels: bool = True
+
+    def gym(self):
+        gymnasium.register_envs(importlib.import_module("ale_py"))
+        return gymnasium.make(self.name, frameskip=1, repeat_action_probability=0)
+
+    def simulator(self, seed=0):
+        (env := GymWrapper(self.gym(), frame_skip=4)).set_seed(seed)
+        return env
+
+    def transforms(self):
+        images = [envs.ToTensorImage(), envs.GrayScale(), envs.Resize(84, 84), envs.CatFrames(4, -3)]
+        return [envs.NoopResetEnv(), envs.SignTransform(["reward"]), *images, envs.RewardSum(), StepCounter()]
+
+    def network(self):
+        convolutions = ConvNet(
+            4, num_cells=[32, 64, 64], kernel_sizes=[8, 4, 3], strides=[4, 2, 1], activation_class=nn.ReLU
+        )
+        return nn.Sequential(convolutions, MLP(64 * 7 * 7, 6, num_cells=[512], activation_class=nn.ReLU))
 
 
 WORKLOADS = {
@@ -103,4 +159,9 @@ WORKLOADS = {
     "16 envs": Workload("InvertedDoublePendulum-v4", envs=16),
     "Humanoid": Workload("Humanoid-v5"),
     "pixels": Workload("CartPole-v1", pixels=True),
+    "own transform": Workload("InvertedDoublePendulum-v4", own_transform=True),
+    "subclass": Workload("InvertedDoublePendulum-v4", adapter=OwnAdapter),
+    "LSTM": Workload("InvertedDoublePendulum-v4", recurrent=True, layers=1),
+    "Pong": Atari("ALE/Pong-v5", frames=250),
+    "one frame": Workload("Hopper-v5", frames=1, layers=2),
 }

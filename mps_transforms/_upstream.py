@@ -22,7 +22,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
@@ -30,10 +30,10 @@ from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torchrl.data import ReplayBuffer
 from torchrl.data.tensor_specs import ContinuousBox
-from torchrl.envs import EnvBase, ParallelEnv, TrajCounter, Transform, VecNormV2
+from torchrl.envs import EnvBase, ParallelEnv, TrajCounter, Transform, TransformedEnv, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.common import _EnvWrapper
-from torchrl.envs.utils import _make_compatible_policy
+from torchrl.envs.utils import _aggregate_end_of_traj, _make_compatible_policy
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 
 from ._hook import Hook
@@ -50,9 +50,9 @@ def unchecked_tensordict(like: TensorDictBase, entries: dict[str, Any], device: 
     return TensorDict._new_unsafe(entries, like.batch_size, device, like._maybe_names(), nested=False)
 
 
-def plain_tensordict(entries: dict[Any, Any], shape: torch.Size) -> TensorDict:
+def plain_tensordict(entries: dict[Any, Any], shape: torch.Size, device: torch.device | None = None) -> TensorDict:
     """A tensordict of `entries`, which are known to fit it."""
-    return TensorDict._new_unsafe(entries, shape, nested=False)
+    return TensorDict._new_unsafe(entries, shape, device, nested=False)
 
 
 @functools.cache
@@ -130,6 +130,11 @@ def set_stack(env: EnvBase, stack: Transform) -> None:
     env.empty_cache()
 
 
+def has_output_spec(env: EnvBase) -> bool:
+    """Whether `env` has made its output spec, and not dropped it since."""
+    return vars(env).get("_output_spec") is not None
+
+
 def has_input_spec(env: EnvBase) -> bool:
     """Whether a `TransformedEnv` or a batch has made its input spec, which it does when it is first asked."""
     return vars(env).get("_input_spec") is not None
@@ -184,6 +189,40 @@ def change_creators_state(creator: Any, change: Callable[[Any], Any]) -> None:
 
 TRANSFORM_METHODS = {"step": "_step", "reset": "_reset", "inverse": "_inv_call"}
 """What an env calls on a transform for a step, for a reset, and to invert its input."""
+
+AROUND_STEPS = ("_reset_env_preprocess", "_post_step_mdp_hooks")
+"""What else it calls: before the simulator's reset, and between a step and the next."""
+
+
+def call_simulator(env: EnvBase, role: str, data: TensorDictBase) -> TensorDictBase:
+    """A `"step"` or a `"reset"` of `env`, as a wrapper of it calls that."""
+    output = getattr(env, TRANSFORM_METHODS[role])(data)
+    env._complete_done(env.full_done_spec, output)
+    return output
+
+
+def steps_plainly(env: EnvBase) -> bool:
+    """Whether `env` leaves its resets to its caller, and does nothing between two steps."""
+    hooks = None if isinstance(env, TransformedEnv) else env._post_step_mdp_hooks
+    return hooks is None and not any(
+        map(vars(env).get, ("_torchrl_native_autoreset", "_compiled_step_and_maybe_reset"))
+    )
+
+
+def carried_keys(env: EnvBase) -> list[NestedKey]:
+    """The entries of a step's outcome that are the next step's input."""
+    moves = env._step_mdp
+    return [*moves.observation_keys, *moves.done_keys, *(key for key in moves.reward_keys if key in moves.state_keys)]
+
+
+def check_reset(env: EnvBase, request: TensorDictBase, fresh: TensorDictBase) -> None:
+    """Refuse an episode that has ended before its first step, unless `env` allows that."""
+    env._reset_check_done(request.update(fresh.select(*env.done_keys)), fresh)
+
+
+def ends_of_trajectories(env: EnvBase, outcome: TensorDictBase) -> torch.Tensor:
+    """For each member, whether a collector starts another trajectory after `outcome`."""
+    return _aggregate_end_of_traj(outcome, done_keys=env.done_keys)
 
 
 def batch_options(env: BatchedEnvBase) -> dict[str, Any]:

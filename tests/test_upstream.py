@@ -51,6 +51,8 @@ PACKAGE = Path(_upstream.__file__).parent
 
 def source_of(cls):
     """A replay buffer's `__module__` names its package, not its file."""
+    if issubclass(torch.Tensor, cls):
+        return ""
     return inspect.getsource(inspect.getmodule(cls.__init__) if cls is ReplayBuffer else cls)
 
 

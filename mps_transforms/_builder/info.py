@@ -11,7 +11,8 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import EnvBase, GymLikeEnv, default_info_dict_reader
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._transfer.trees import Path, check_depth, key_of, spec_keys
+from .._transfer.paths import Path, check_depth, key_of
+from .._transfer.trees import spec_keys
 
 
 class InfoReader(default_info_dict_reader):

@@ -25,6 +25,7 @@ from .assembly import assemble
 from .gymnasium_envs import count_from_zero
 from .normalize import set_running, with_normalisers
 from .pipeline import Pipeline
+from .processes import check_processes
 from .ready_env import ReadyEnv
 from .seeds import new_seed
 from .sharing import with_followers
@@ -43,6 +44,7 @@ def mps_ready(
     num_envs: int | None = None,
     stats: Literal["fixed", "running"] | EnvBase = "fixed",
     seed: int | None = None,
+    processes: int | Literal["auto"] = 1,
 ) -> ReadyEnv:
     """Make `env` deliver float32 data on the device, while its simulator and its transforms run where they belong.
 
@@ -62,6 +64,8 @@ def mps_ready(
             and rollouts. Another env lends its own: the same keys are normalised by its statistics of the moment, and
             this env never changes them.
         seed: The same seed gives the same statistics and episodes. As `env.set_seed` does, it seeds PyTorch too.
+        processes: Share the `num_envs` simulators, which must be Gymnasium's, among so many processes, this one
+            included. The batch is the same for any number. `"auto"` takes as many fast cores as the envs keep busy.
 
     Returns:
         A `TransformedEnv` that ends in the cast.
@@ -69,11 +73,12 @@ def mps_ready(
     refuse_default_device()
     stats_frames = check_frames("stats_frames", stats_frames)
     _check_options(stats, seed)
+    check_processes(processes, num_envs)
     added = as_transforms(transforms)
     device = None if device is None else resolve_device(device)
     if seed is not None:
         torch.manual_seed(seed)
-    given = make_env(env) if num_envs is None else make_batch(env, num_envs)
+    given = make_env(env) if num_envs is None else make_batch(env, num_envs, processes)
     simulator, inherited = unwrap(given)
     link_action_specs(given)
     stack = _merge(inherited, added)

@@ -11,7 +11,8 @@ from torchrl import envs
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
-from .._transfer.trees import dtype_of, key_of, spec_keys, spec_leaves, unknown_key
+from .._transfer.paths import key_of
+from .._transfer.trees import dtype_of, spec_keys, spec_leaves, unknown_key
 from .._transforms.casts import SafeDeviceCast
 from .._transforms.norm import ObservationNorm
 from .._transforms.stack import specs_before

@@ -9,7 +9,8 @@ from tensordict import NestedKey
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from .._transfer.trees import is_under, path_of, spec_keys
+from .._transfer.paths import is_under, path_of
+from .._transfer.trees import spec_keys
 
 
 def offered_keys(env: EnvBase) -> list[NestedKey]:

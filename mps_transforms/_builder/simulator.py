@@ -21,6 +21,7 @@ from .._transfer.devices import CPU, is_accelerator
 from .._transfer.layers import host_of, layers, unwrap
 from .._transfer.pytrees import brought_down
 from . import gymnasium_envs
+from .processes import spread
 from .seeds import new_seed, seeds_given
 from .stepping import CastEnv
 
@@ -48,8 +49,8 @@ def make_env(source: Any) -> EnvBase:
     return OnCPU(source)()  # The function put a float64 simulator on the device.
 
 
-def make_batch(source: Any, count: int) -> EnvBase:
-    """`count` envs from an id or a function, in one process, with seeds that follow from any that the function sets."""
+def make_batch(source: Any, count: int, processes: int | str = 1) -> EnvBase:
+    """`count` envs from an id or a function, with seeds that follow from any that the function sets."""
     if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_ENVS:
         raise ValueError(f"num_envs={count!r} must be a whole number from 1 to {MAX_ENVS:,}, or be left out.")
     if not (isinstance(source, str) or callable(source)) or isinstance(source, EnvBase):
@@ -60,6 +61,9 @@ def make_batch(source: Any, count: int) -> EnvBase:
     make = functools.partial(make_env, source) if isinstance(source, str) else _Member(source)
     with contextlib.nullcontext([]) if isinstance(source, str) else seeds_given() as seeds:
         batch = SerialEnv(int(count), make)  # This makes one member, for its specs.
+    if processes != 1:
+        with torch.random.fork_rng(devices=[]), DevicesMeanCPU():
+            spread(batch, source, processes)
     batch.set_seed(seeds[-1] if seeds else new_seed())
     return batch
 

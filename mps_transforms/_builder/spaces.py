@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
 
-from .._transfer.trees import Path, check_depth
+from .._transfer.paths import Path, check_depth
 
 
 def readable(env: gymnasium.Env) -> Any:

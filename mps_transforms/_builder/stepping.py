@@ -12,9 +12,10 @@ from torchrl.envs import AsyncEnvPool, EnvBase, TransformedEnv
 
 from .. import _upstream
 from .._transfer.devices import CPU
+from .._transfer.paths import key_of
 from .._transfer.simulator_side import is_partial
 from .._transfer.tensors import keep_until_wait
-from .._transfer.trees import key_of, spec_keys, tensor_leaves
+from .._transfer.trees import spec_keys, tensor_leaves
 from .._transfer.twins import labelled, twins_of
 from .._transforms.masks import action_masks, simulator_draws
 from .._transforms.running import one_set_of_statistics

@@ -12,9 +12,10 @@ from torchrl.data import Composite, MultiStep, NonTensor
 from torchrl.envs import EnvBase
 
 from .._transfer.crossing import Crossing
+from .._transfer.paths import key_of
 from .._transfer.pytrees import brought_down
 from .._transfer.tensors import MAX_ELEMENTS
-from .._transfer.trees import key_of, spec_leaves
+from .._transfer.trees import spec_leaves
 
 
 class Delivery:

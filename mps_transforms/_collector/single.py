@@ -23,8 +23,9 @@ from .._lean.plan import Plan, describe, plan
 from .._lean.recording import Recordings
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .._transfer.devices import CPU
+from .._transfer.paths import path_of
 from .._transfer.simulator_side import home_of
-from .._transfer.trees import path_of, spec_keys
+from .._transfer.trees import spec_keys
 from .._transfer.twins import twins_of
 from .._transfer.users_code import is_stock
 from .._transforms import running
@@ -149,7 +150,7 @@ class LocalCollector(CurrentCollector, Collector):
     def _plan_for(self, policy: Any, recordings: Recordings | None) -> Plan | Unsupported:
         if not is_stock(self):
             return Unsupported("a method of the collector has been replaced")
-        return self._obstacle or plan(self._acting_env, policy, self._policy_output_keys, recordings)
+        return self._obstacle or plan(self._acting_env, policy, recordings)
 
     @torch.no_grad()
     def _lean_rollout(self, plan: Plan) -> TensorDictBase:
@@ -166,17 +167,17 @@ class LocalCollector(CurrentCollector, Collector):
             with lock:  # A weight receiver's thread holds it while it writes.
                 return plan.policy(now)
 
-        columns = Columns(plan.env.shape, self._final_rollout if self._use_buffers else None)
+        columns = Columns(self.env.batch_size, self._final_rollout if self._use_buffers else None)
         start, new_ids = to_values(leaves_of(self._carrier)), loop.id_source(*_upstream.trajectory_counter(self))
         with set_exploration_type(self.exploration_type):
-            following = loop.run(self.env, plan.env, start, self.frames_per_batch, act, new_ids, columns)
-        self._carrier = tensordict_of(to_leaves(following), plan.env.shape)
+            following = loop.run(plan.env, start, self.frames_per_batch, act, new_ids, columns)
+        self._carrier = tensordict_of(to_leaves(following), self.env.batch_size)
         batch = columns.write()
         self._record_stepped_frames(batch.numel())
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 
     def path(self) -> str:
-        return describe(self._plan_for(None, None))
+        return describe(self._plan_for(None if isinstance(self.policy, RandomActor) else self.policy, None))
 
     def _take_policy(self) -> None:
         policy, outputs = self.policy, output_keys(self.policy)

@@ -83,9 +83,7 @@ class WorkersCollector(CurrentCollector):
     def _plan(self) -> Plan | Unsupported:
         """What the first worker finds for itself."""
         first = self._sources[0]
-        return obstacle(self._options, self._lean, first.env.transform.cast.device) or plan(
-            first.env, None, output_keys(first.policy)
-        )
+        return obstacle(self._options, self._lean, first.env.transform.cast.device) or plan(first.env, first.policy)
 
     def path(self) -> str:
         return describe(self._plan())

@@ -73,7 +73,7 @@ def diagnose(
             with preserved(policy):
                 findings += check_policy(policy, built, data, learner if device else None, name == "mps")
         if built is not None and data is not None:
-            path = f"make_collector takes {describe(plan(built, None, getattr(policy, 'out_keys', ())))}."
+            path = f"make_collector takes {describe(plan(built, policy))}."
             switch += _under_the_switch(given, policy, replay_buffer, data)
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, data, name)

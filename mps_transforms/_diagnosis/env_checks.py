@@ -13,9 +13,10 @@ from torchrl.envs import Compose, EnvBase, Transform
 
 from .._transfer.device_errors import device_fault
 from .._transfer.devices import why_no_mps
+from .._transfer.paths import key_of
 from .._transfer.specs import wide_keys
 from .._transfer.tensors import NARROW
-from .._transfer.trees import dtype_of, key_of, spec_leaves, tensor_leaves
+from .._transfer.trees import dtype_of, spec_leaves, tensor_leaves
 from .report import SEE_TRACEBACK, Finding, listed
 
 _STEPS = 25

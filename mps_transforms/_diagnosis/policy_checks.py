@@ -20,8 +20,9 @@ from .. import _upstream
 from .._builder.policy_inputs import input_keys, missed_inputs, missing_inputs
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
+from .._transfer.paths import is_under, key_of
 from .._transfer.tensors import NARROW
-from .._transfer.trees import is_under, key_of, spec_keys, spec_leaves, tensor_leaves
+from .._transfer.trees import spec_keys, spec_leaves, tensor_leaves
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .kernels import REFUSALS, Refusal, operators_without_mps_kernel, repair_without_kernel
 from .observer import Observer, without_autograd

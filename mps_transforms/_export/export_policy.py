@@ -16,8 +16,9 @@ from .. import _upstream
 from .._acting.thread_copy import ThreadCopy
 from .._builder.policy_inputs import input_keys, missing_inputs
 from .._transfer.layers import host_of
+from .._transfer.paths import path_of
 from .._transfer.tensors import NARROW, narrow
-from .._transfer.trees import path_of, spec_keys
+from .._transfer.trees import spec_keys
 from .._transforms.casts import DeviceCast
 from .any_batch import take_one_or_a_batch
 from .front import Front, check_has_no_memory, front_of

@@ -17,7 +17,8 @@ from .._builder.adoption import adopt, duplicate
 from .._builder.simulator import on_cpu
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, unwrap
-from .._transfer.trees import is_under, spec_keys
+from .._transfer.paths import is_under
+from .._transfer.trees import spec_keys
 from .._transfer.users_code import is_users
 from .._transforms.casts import DeviceCast
 from .._transforms.stateless import is_stateless

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict.nn import composite_lp_aggregate
 from torchrl.envs import exploration_type
+from torchrl.modules import recurrent_mode
 
 
 class Libraries:
@@ -39,4 +40,4 @@ class Libraries:
 
 def _modes() -> tuple[Any, ...]:
     pytorchs = torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
-    return *pytorchs, exploration_type(), composite_lp_aggregate()
+    return *pytorchs, exploration_type(), recurrent_mode(), composite_lp_aggregate()

@@ -18,7 +18,7 @@ from .._transfer.users_code import is_users, watching_calls
 from .libraries import Libraries
 from .replay import Call, compiled, tensors_in
 from .settings import Settings, while_unchanged
-from .values import Leaves, Values, on_values, to_leaves, to_values
+from .values import Leaves, Values, layout_of, on_values, to_leaves, to_values
 
 _LAYOUT = frozenset(
     {"__get__", "__len__", "dim", "ndimension", "numel", "size", "stride", "is_floating_point", "is_complex"}
@@ -51,6 +51,20 @@ class Recordings:
         self._current.append((owner, role, recorded))
         return recorded
 
+    def watching(self, function: Callable[..., Values]) -> Callable[..., Values]:
+        """`function`, which isn't recorded. When its result has other keys, dtypes or shapes, all look at their own."""
+        known: dict[Any, Any] = {}
+
+        def watched(*given: Values) -> Values:
+            nonlocal known
+            if (layout := layout_of(result := function(*given))) != known:
+                known = layout
+                for _, _, recorded in self._current:
+                    recorded.doubted()
+            return result
+
+        return watched
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
@@ -79,13 +93,13 @@ class Recorded:
         return self
 
     def _resume(self, *given: Values) -> Values:
-        if self._made is None or not self._made[0].hold_again() or self._made[1] != list(map(_layout, given)):
+        if self._made is None or not self._made[0].hold_again() or self._made[1] != list(map(layout_of, given)):
             return self._record(*given)
         self._current = self._made[2]
         return self._current(*given)
 
     def _record(self, *given: Values) -> Values:
-        self._made, layouts = None, list(map(_layout, given))
+        self._made, layouts = None, list(map(layout_of, given))
         # A tensor under two keys would leave it open which of them is read.
         inputs = [{key: v.detach() if type(v) is Tensor else v for key, v in to_leaves(each).items()} for each in given]
         modules: dict[int, dict[str, Any]] = {}
@@ -103,10 +117,6 @@ class Recorded:
                     self._libraries.add(modules.values())
         self._made = settings, layouts, self._current
         return to_values(result)
-
-
-def _layout(values: Values) -> dict[Any, Any]:
-    return {key: (getattr(each, "dtype", type(each)), getattr(each, "shape", None)) for key, each in values.items()}
 
 
 @contextlib.contextmanager

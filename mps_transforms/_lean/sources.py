@@ -1,26 +1,30 @@
-"""Gymnasium simulators, stepped directly: one, the members of a `SerialEnv`, or a vector env."""
+"""Simulators: Gymnasium's, stepped directly, singly or in a batch; and any other, called as it is."""
 
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey
-from torchrl.data import Bounded, Categorical, OneHot, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
 from .. import _upstream
 from .._builder import gymnasium_envs
+from .._builder.blocks import blocks_of
+from .._transfer.paths import path_of
 from .._transfer.tensors import NUMPY_DTYPES
-from .._transfer.trees import path_of
 from .._transfer.users_code import is_stock
+from .advance import FLAGS
+from .parts import Parts
 from .stack import Source
-from .values import Unsupported, Values, stack
+from .values import Leaves, Unsupported, Values, copied, leaves_of, stack, tensordict_of
 
-_FLAGS = ("done", "terminated", "truncated")
+_CHOICES = (Binary, Categorical, MultiCategorical, OneHot)
 _FLAGS_OF = {(a, b): np.array([[a or b], [a], [b]]) for a in (False, True) for b in (False, True)}
 
 
@@ -34,8 +38,9 @@ class Adapter:
         spec, leaves = env.full_action_spec["action"], env.observation_spec.items(True, True)
         self.is_one_hot = type(spec) is OneHot
         choices = spec.shape[:-1] if self.is_one_hot else spec.shape if type(spec) is Categorical else None
-        self._is_number = not self.shape and choices is not None and choices.numel() == 1
+        self.is_number = not self.shape and choices is not None and choices.numel() == 1
         self.observations = {key: (NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape)) for key, leaf in leaves}
+        self._one_hot = [key for key, leaf in env.observation_spec.items(True, True) if type(leaf) is OneHot]
         self.reward = NUMPY_DTYPES[env.reward_spec.dtype], tuple(env.reward_spec.shape)
 
     def for_another(self, env: Any) -> Adapter:
@@ -51,7 +56,7 @@ class Adapter:
         return action.astype(np.int64).argmax(-1) if self.is_one_hot else action.copy()
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
-        action, total = int(action) if self._is_number else action, 0
+        action, total = int(action) if self.is_number else action, 0
         if (repeats := self._env.wrapper_frame_skip) == 1:
             observation, reward, terminated, truncated, _ = self.gym.step(action)
             return observation, total if reward is None else reward, terminated, truncated
@@ -64,29 +69,30 @@ class Adapter:
 
     def read(self, observations: Sequence[Any], batch: tuple[int, ...]) -> Values:
         """A copy of one observation, or of a `batch` of them."""
-        if not isinstance(observations[0], Mapping):
-            ((key, layout),) = self.observations.items()
-            return {key: _array(observations, layout, batch)}
-        return {
-            key: _array([_at(each, key) for each in observations], it, batch) for key, it in self.observations.items()
-        }
+        values, is_dict = {}, isinstance(observations[0], Mapping)
+        for key, layout in self.observations.items():
+            column = [_at(each, key) for each in observations] if is_dict else observations
+            values[key] = (_one_hot if key in self._one_hot else _array)(column, layout, batch)
+        return values
 
     def outcome(self, results: Sequence[tuple[Any, Any, Any, Any]], batch: tuple[int, ...]) -> Values:
         observations, rewards, terminated, truncated = zip(*results, strict=True)
         values = self.read(observations, batch)
         values["reward"] = _array(rewards, self.reward, batch)
         ended, cut = np.array((terminated, truncated), bool).reshape(2, *batch, *self.shape, 1)
-        values.update(zip(_FLAGS, (ended | cut, ended, cut), strict=True))
+        values.update(zip(FLAGS, (ended | cut, ended, cut), strict=True))
         return values
 
 
 class Single:
     """One env, which may be a vector env."""
 
+    takes_input = False
+
     def __init__(self, env: Any) -> None:
         self._adapter, self.shape = Adapter(env), env.batch_size
 
-    def step(self, now: Values) -> Values:
+    def step(self, now: Values, ahead: Values) -> Values:
         adapter = self._adapter
         result = adapter.step(adapter.actions(now["action"]))
         if self.shape:
@@ -109,58 +115,87 @@ class Serial:
     def __init__(self, env: SerialEnv, make: Callable[[Any], Source]) -> None:
         members, self.shape = _upstream.members_of(env), env.batch_size
         if len(self.shape) > 1 or not is_stock(env) or (kept := _upstream.last_resets(env)) is None:
-            raise Unsupported("the SerialEnv has batched or unlike members, or no buffers, or a replaced method")
+            raise Unsupported("has batched or unlike members, or no buffers, or a replaced method")
         self._kept = {key: kept[key].numpy() for key in (*env.observation_spec.keys(True, True), *env.done_keys)}
+        self._outputs = {key: kept["next"][key].numpy() for key in (*self._kept, *env.reward_keys)}
         is_bare = all(type(member) in (GymEnv, GymWrapper) for member in members)
         self._adapters = list(map(Adapter(members[0]).for_another, members)) if is_bare else []
         self._members = [] if is_bare else [make(member) for member in members]
+        self.takes_input = any(member.takes_input for member in self._members)
+        is_direct = is_bare and all(member.wrapper_frame_skip == 1 for member in members)
+        self._blocks = blocks_of([each.gym for each in self._adapters]) if is_direct else None
 
-    def step(self, now: Values) -> Values:
+    def step(self, now: Values, ahead: Values) -> Values:
         if adapters := self._adapters:
-            actions = adapters[0].actions(now["action"])
-            return adapters[0].outcome(list(map(Adapter.step, adapters, actions)), (len(adapters),))
-        given = {key: now[key] for key in ("action", *self._kept) if key in now}
-        outcomes = [
-            member.step({key: it[i, ...] for key, it in given.items()}) for i, member in enumerate(self._members)
-        ]
-        return {key: stack([each[key] for each in outcomes]) for key in outcomes[0]}
+            first, actions = adapters[0], adapters[0].actions(now["action"])
+            if self._blocks is None:
+                return first.outcome(list(map(Adapter.step, adapters, actions)), (len(adapters),))
+            columns = self._blocks.step(actions.ravel().tolist() if first.is_number else actions)
+            return first.outcome([columns], (len(adapters),))
+        outcomes = [member.step(_row(now, i), _row(ahead, i)) for i, member in enumerate(self._members)]
+        return {key: stack([each[key] for each in outcomes], 0, np.empty_like(it)) for key, it in self._outputs.items()}
 
     def reset(self, mask: np.ndarray) -> Values:
         """A member that goes on shows its last reset again, which running statistics count as TorchRL's do."""
-        indices = mask.nonzero()[0]
-        if adapters := self._adapters:
-            fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices.tolist()], (len(indices),))
+        indices = mask.reshape(len(mask), -1).any(-1).nonzero()[0].tolist()
+        if self._blocks is not None:
+            fresh = self._adapters[0].read([self._blocks.reset(indices)], (len(indices),))
+        elif adapters := self._adapters:
+            fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices], (len(indices),))
         else:
             each = [self._members[i].reset(mask[i]) for i in indices]
-            fresh = {key: stack([values[key] for values in each]) for key in self._kept}
+            fresh = {key: stack([values[key] for values in each]) for key in self._kept if key in each[0]}
         for key, value in fresh.items():
             self._kept[key][indices] = value
         return {key: value.copy() for key, value in self._kept.items()}
 
 
+class Called:
+    """Any other simulator, with a tensordict."""
+
+    takes_input = True
+
+    def __init__(self, env: Any, parts: Parts, reason: str) -> None:
+        def call(role: str, given: Leaves) -> Leaves:
+            return leaves_of(_upstream.call_simulator(env, role, tensordict_of(given, env.batch_size, env.device)))
+
+        self.shape, name = env.batch_size, f"the simulator {type(env).__name__}" + (reason and f", which {reason}")
+        self._step, self._reset = (parts.as_it_is(functools.partial(call, role), name) for role in ("step", "reset"))
+
+    def step(self, now: Values, ahead: Values) -> Values:
+        return {key: copied(value) for key, value in self._step(now).items()}
+
+    def reset(self, mask: np.ndarray) -> Values:
+        return {key: copied(value) for key, value in self._reset({"_reset": mask.copy()}).items()}
+
+
+def _row(values: Values, index: int) -> Values:
+    return {key: it[1:] if type(it) is torch.Size else it[index, ...] for key, it in values.items()}
+
+
 def _check_code(env: Any) -> None:
     if type(env) not in (GymEnv, GymWrapper):
-        raise Unsupported(f"the simulator is a {type(env).__name__}, and no Gymnasium env or SerialEnv of those")
+        raise Unsupported("")
     gym = _upstream.wrapped(env)
     if not gymnasium_envs.is_env(gym) or not is_stock(env) or not _upstream.takes_arrays(env):
-        raise Unsupported("the env is from the old gym, takes tensors, or has a replaced method")
+        raise Unsupported("is from the old gym, takes tensors, or has a replaced method")
     if env.info_dict_reader:
-        raise Unsupported("the env reads its info")
+        raise Unsupported("reads its info")
     if env.batch_size and getattr(getattr(gym, "autoreset_mode", None), "name", None) != "DISABLED":
-        raise Unsupported("the vector env resets its members itself")
+        raise Unsupported("resets its members itself")
 
 
 def _check_specs(env: Any) -> None:
-    if env.action_keys != ["action"] or env.reward_keys != ["reward"] or set(env.done_keys) != set(_FLAGS):
-        raise Unsupported(f"the env has the keys {env.action_keys + env.reward_keys + env.done_keys}")
+    if env.action_keys != ["action"] or env.reward_keys != ["reward"] or set(env.done_keys) != set(FLAGS):
+        raise Unsupported(f"has the keys {env.action_keys + env.reward_keys + env.done_keys}")
     action = env.full_action_spec["action"]
     if not is_stock(action):
-        raise Unsupported("the action's spec is the user's own")
+        raise Unsupported("has an action spec of your own")
     if type(action) not in (Categorical, OneHot) and not isinstance(action, Bounded | Unbounded):
-        raise Unsupported(f"the action is a {type(action).__name__}")
+        raise Unsupported(f"has an action that is a {type(action).__name__}")
     for key, leaf in env.observation_spec.items(True, True):
-        if not isinstance(leaf, Bounded | Unbounded) or -1 in leaf.shape:
-            raise Unsupported(f"the observation {key!r} is a {type(leaf).__name__}, and no box of a fixed shape")
+        if not isinstance(leaf, Bounded | Unbounded) and type(leaf) not in _CHOICES:
+            raise Unsupported(f"has a {type(leaf).__name__} as {key!r}")
 
 
 def _at(observation: Mapping[str, Any], key: NestedKey) -> Any:
@@ -179,5 +214,12 @@ def _array(values: Sequence[Any], layout: tuple[np.dtype, tuple[int, ...]], batc
         return np.array([np.reshape(value, layout[1]) for value in values], layout[0]).reshape(batch + layout[1])
 
 
+def _one_hot(values: Sequence[Any], layout: tuple[np.dtype, tuple[int, ...]], batch: tuple[int, ...]) -> np.ndarray:
+    hot = np.reshape(values, (*batch, *layout[1][:-1], 1)) == np.arange(layout[1][-1])
+    if np.count_nonzero(hot) * layout[1][-1] != hot.size:
+        raise ValueError(f"The observation {values} is outside its space of {layout[1][-1]} choices.")
+    return hot.astype(layout[0])
+
+
 def _not_done(shape: torch.Size) -> Values:
-    return {key: np.zeros((*shape, 1), bool) for key in _FLAGS}
+    return {key: np.zeros((*shape, 1), bool) for key in FLAGS}

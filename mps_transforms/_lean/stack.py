@@ -1,4 +1,4 @@
-"""The transforms that the lean path knows, around a source, as `TransformedEnv` runs them."""
+"""Transforms around a source, as `TransformedEnv` runs them: replaced, recorded, or called as they are."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torchrl import envs
 from torchrl.envs import Transform
 
 from .. import _upstream
+from .._transfer.paths import path_of
 from .._transfer.tensors import NARROW, NUMPY_DTYPES
-from .._transfer.trees import path_of
-from .._transfer.users_code import is_stock
+from .._transfer.users_code import is_stock, is_users
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.norm import OUTLIER, ObservationNorm
-from .recording import Recordings
+from .parts import Parts
 from .settings import Settings, while_unchanged
 from .values import (
     Leaves,
@@ -25,9 +25,12 @@ from .values import (
     Values,
     as_leaf,
     as_value,
+    copied,
     leaves_of,
     on_values,
     tensordict_of,
+    to_leaves,
+    to_values,
     with_errstate,
 )
 
@@ -37,7 +40,9 @@ Stage = Callable[[Values, Values], Values]
 _RECORDED = (
     *(envs.StepCounter, envs.RewardSum, envs.InitTracker, envs.DoubleToFloat, envs.DTypeCastTransform),
     *(envs.ObservationNorm, envs.VecNormV2, envs.RewardScaling, envs.RewardClipping, envs.ClipTransform),
-    *(envs.SignTransform, envs.ToTensorImage, envs.GrayScale, envs.Resize),
+    *(envs.SignTransform, envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.CenterCrop, envs.Crop),
+    *(envs.CatFrames, envs.CatTensors, envs.TensorDictPrimer, envs.FlattenObservation, envs.PermuteTransform),
+    *(envs.RenameTransform, envs.ExcludeTransform, envs.SelectTransform, envs.UnsqueezeTransform),
 )
 """These keep all their state in tensors."""
 
@@ -45,15 +50,17 @@ _FLOATS = (torch.float32, torch.float64)
 _NARROW = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROW.items()}
 
 KNOWN = (*_RECORDED, ObservationNorm, SafeDeviceCast, KeyedDeviceCast)
+_BASE = dict(vars(Transform))
 
 
 class Source(Protocol):
     """One or several simulators. Whatever it returns has memory of its own."""
 
     shape: torch.Size
+    takes_input: bool  # Whether code that is called as it is gets the input, and so may read or edit any of it.
 
-    def step(self, now: Values) -> Values:
-        """The outcome of the action in `now`."""
+    def step(self, now: Values, ahead: Values) -> Values:
+        """The outcome of the action in `now`. A policy has written `ahead` under `"next"`."""
 
     def reset(self, mask: np.ndarray) -> Values:
         """New episodes where `mask` holds. The other members' entries are what TorchRL's env would give."""
@@ -62,52 +69,52 @@ class Source(Protocol):
 class Stack:
     """`source` under `transforms`."""
 
-    def __init__(self, source: Source, transforms: Sequence[Transform], records: Recordings | None) -> None:
+    def __init__(
+        self, source: Source, transforms: Sequence[Transform], parts: Parts, device: torch.device | None
+    ) -> None:
+        self.shape, self._source, self._parts, self._device = source.shape, source, parts, device
+        self._unknown = [each for each in transforms if not _is_known(each)]
         for transform in transforms:
             _check(transform)
-        self.shape, self._source, self._records = source.shape, source, records
+        readers = [each for each in self._unknown if _defines(each, "step") or _inverts(each)]
+        self.takes_input = source.takes_input or bool(readers)
         self._inverses = [inverse for each in reversed(transforms) if (inverse := self._inverse(each))]
-        self._steps = [self._stage(each, resets=False) for each in transforms]
-        self._resets = [self._stage(each, resets=True) for each in transforms]
+        self._steps = [self._stage(each, "step") for each in transforms]
+        self._resets = [self._stage(each, "reset") for each in transforms]
 
-    def step(self, now: Values) -> Values:
+    def step(self, now: Values, ahead: Values) -> Values:
+        now = dict(now)
         for inverse in self._inverses:
-            now = inverse(dict(now))
-        outcome = self._source.step(now)
+            now = inverse(now)
+        outcome = self._source.step(now, ahead)
+        if ahead:
+            outcome = ahead | outcome
         for stage in self._steps:
             outcome = stage(now, outcome)
         return outcome
 
     def reset(self, mask: np.ndarray) -> Values:
-        request, fresh = {"_reset": mask}, self._source.reset(mask)
+        request, fresh = {"_reset": mask.copy()}, self._source.reset(mask)
         for stage in self._resets:
             fresh = stage(request, fresh)
         return fresh
 
-    def _stage(self, transform: Transform, resets: bool) -> Stage:
-        role = "reset" if resets else "step"
+    def _stage(self, transform: Transform, role: str) -> Stage:
+        if transform in self._unknown:
+            return self._called(transform, role)
         if isinstance(transform, DeviceCast):
-            return _narrowing(transform)
+            return _narrowing(transform, self.takes_input, copies=bool(self._unknown))
         if isinstance(transform, ObservationNorm):
-            settings = Settings(transform, [transform.tally, transform.latest]).with_values_of(
-                [transform.standard_normal]
-            )
-            return while_unchanged(settings, _normalising(transform, resets), on_values(self._method(transform, role)))
+            settings = Settings(transform, [transform.tally, transform.latest])
+            quick, stock = _normalising(transform, role == "reset"), on_values(self._method(transform, role))
+            return while_unchanged(settings.with_values_of([transform.standard_normal]), quick, stock)
         return self._lean(transform, role)
 
     def _inverse(self, transform: Transform) -> Callable[[Values], Values] | None:
         if not isinstance(transform, DeviceCast):
-            return self._lean(transform, "inverse") if transform.in_keys_inv else None
-        side, exact = transform.crossing.simulator, transform.crossing.exact
-        if side is None or not (wide := [key for key, dtype in side.dtypes.items() if dtype in NARROW]):
-            return None
-
-        def inverse(now: Values) -> Values:
-            for key in now.keys() & wide:
-                now[key] = as_value(side.restore(path_of(key), exact.widened(path_of(key), as_leaf(now[key])), False))
-            return now
-
-        return inverse
+            make = self._called if transform in self._unknown else self._lean
+            return make(transform, "inverse") if _inverts(transform) else None
+        return _widening(transform, self.takes_input)
 
     def _method(self, transform: Transform, role: str) -> Callable[..., Leaves]:
         def function(*given: Leaves) -> Leaves:
@@ -117,34 +124,70 @@ class Stack:
         return function
 
     def _lean(self, transform: Transform, role: str) -> Callable[..., Values]:
-        if self._records is None or not _is_set_up(transform):
+        if not getattr(transform, "initialized", True):  # The call that makes its tensors isn't what later ones are.
             return on_values(self._method(transform, role))
-        return self._records.of(self._method(transform, role), transform, role, getattr(transform, "lock", None))
+        return self._parts.recorded(self._method(transform, role), transform, role)
+
+    def _called(self, transform: Transform, role: str) -> Callable[..., Values]:
+        """What the transform adds to the input, a later one may read. Most never look at that, and it stays empty."""
+        name, shape, device = _upstream.TRANSFORM_METHODS[role], self.shape, self._device
+        label = f"the transform {type(transform).__name__}"
+        if role == "inverse":
+            return self._parts.as_it_is(self._method(transform, role), label)
+        given: list[Values] = [{}]
+
+        def function(output: Leaves) -> Leaves:
+            data = tensordict_of(to_leaves(given[0]), shape) if role == "reset" or _defines(transform, role) else None
+            result = getattr(transform, name)(data, tensordict_of(output, shape, device))
+            if data is not None:
+                given[0].update(to_values(leaves_of(data)))
+            return leaves_of(result)
+
+        call = self._parts.as_it_is(function, label)
+
+        def stage(now: Values, output: Values) -> Values:
+            given[0] = now
+            return call(output)
+
+        return stage
+
+
+def _is_known(transform: Transform) -> bool:
+    is_stateless = isinstance(transform, envs.VecNormV2) and not transform.stateful
+    return type(transform) in KNOWN and is_stock(transform) and not is_stateless
+
+
+def _defines(transform: Transform, role: str) -> bool:
+    """Whether `transform` has more than the base class does for `role`."""
+    name = _upstream.TRANSFORM_METHODS.get(role, role)
+    return (method := getattr(type(transform), name)) is not _BASE[name] or name in vars(transform) or is_users(method)
+
+
+def _inverts(transform: Transform) -> bool:
+    return bool(transform.in_keys_inv) or (type(transform) not in KNOWN and _defines(transform, "inverse"))
 
 
 def _check(transform: Transform) -> None:
-    name = type(transform).__name__
-    if type(transform) not in KNOWN:
-        raise Unsupported(f"the transform {name} isn't one that it knows")
-    if not is_stock(transform):
-        raise Unsupported(f"a method of the {name} has been replaced")
-    if isinstance(transform, envs.VecNormV2) and not transform.stateful:
-        raise Unsupported("the VecNormV2 keeps its statistics in the data")
+    if isinstance(transform, DeviceCast):
+        is_plain = _is_known(transform)
+    elif type(transform) is envs.TensorDictPrimer and is_stock(transform):
+        is_plain = not transform.call_before_env_reset
+    else:
+        inverts_resets = transform.enable_inv_on_reset and type(transform) not in KNOWN and _inverts(transform)
+        is_plain = not (inverts_resets or any(_defines(transform, name) for name in _upstream.AROUND_STEPS))
+    if not is_plain:
+        raise Unsupported(f"the transform {type(transform).__name__} acts before a reset or between steps")
 
 
-def _is_set_up(transform: Transform) -> bool:
-    """A first call that makes a transform's tensors isn't what later ones do."""
-    return bool(getattr(transform, "initialized", True))
-
-
-def _narrowing(cast: DeviceCast) -> Stage:
+def _narrowing(cast: DeviceCast, is_all_read: bool, copies: bool) -> Stage:
+    """With `copies`, a transform may have kept what it has given."""
     side = cast.crossing.simulator
-    read_again = set() if side is None else set(side.dtypes)  # All the transforms that are known declare that.
+    read_again = () if side is None else side.rereads if is_all_read else side.dtypes  # The known ones declare that.
     convert = with_errstate(np.ndarray.astype, all="ignore", over="raise")
 
     def stage(given: Values, output: Values) -> Values:
         for key, value in output.items():
-            if value.dtype in _NARROW:
+            if type(value) is np.ndarray and value.dtype in _NARROW:
                 if key in read_again:
                     resets = {"_reset": as_leaf(given["_reset"])} if "_reset" in given else None
                     cast.crossing.exact.keep(path_of(key), as_leaf(value.copy()), resets=resets)
@@ -152,9 +195,28 @@ def _narrowing(cast: DeviceCast) -> Stage:
                     output[key] = convert(value, _NARROW[value.dtype])
                 except FloatingPointError:  # The cast has a warning for that.
                     output[key] = as_value(cast.crossing.narrow(key, as_leaf(value)))
+            elif copies:
+                output[key] = copied(value)
         return output
 
     return stage
+
+
+def _widening(cast: DeviceCast, is_all_read: bool) -> Callable[[Values], Values] | None:
+    side, exact = cast.crossing.simulator, cast.crossing.exact
+    wide = set() if side is None else {key for key, dtype in side.dtypes.items() if dtype in NARROW}
+    if side is None or not (wide or is_all_read):
+        return None
+
+    def inverse(now: Values) -> Values:
+        for key in now if is_all_read else now.keys() & wide:
+            if key in wide or exact.has(path_of(key)):
+                now[key] = as_value(side.restore(path_of(key), exact.widened(path_of(key), as_leaf(now[key])), False))
+            elif key in side.inputs:
+                now[key] = copied(now[key])
+        return now
+
+    return inverse
 
 
 def _normalising(norm: ObservationNorm, resets: bool) -> Stage:

@@ -20,11 +20,22 @@ from tensordict.nn import (
     skip_existing,
 )
 from torch import Tensor, nn
-from torchrl.modules import MLP, EGreedyModule, QValueModule, SafeProbabilisticModule, TanhModule
+from torchrl.modules import (
+    MLP,
+    ConvNet,
+    DuelingCnnDQNet,
+    EGreedyModule,
+    GRUModule,
+    LSTMModule,
+    QValueModule,
+    SafeProbabilisticModule,
+    TanhModule,
+)
+from torchrl.modules.models.utils import SquashDims
 
 from .. import _upstream
 from .._transfer.users_code import is_stock
-from .recording import Recordings
+from .parts import Parts
 from .settings import Settings, while_unchanged
 from .values import Leaves, Values, as_leaf, as_value, leaves_of, on_values, tensordict_of
 
@@ -33,26 +44,27 @@ Step = Callable[[Values], Values]
 _SAMPLERS = (ProbabilisticTensorDictModule, SafeProbabilisticModule)
 _LAYERS = (
     *(nn.Sequential, MLP, nn.Linear, nn.LayerNorm, nn.Identity),
-    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
+    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Softplus),
+    *(ConvNet, DuelingCnnDQNet, SquashDims, nn.Conv2d, nn.Flatten, nn.LSTM, nn.GRU),
     *(NormalParamExtractor, AddStateIndependentNormalScale, biased_softplus),
 )
 
 
-def step_of(policy: Any, shape: torch.Size, records: Recordings | None) -> Step:
+def step_of(policy: Any, shape: torch.Size, parts: Parts) -> Step:
     """What to call for one action."""
-    whole = _as_it_is(policy, shape)
+    whole, name = _as_it_is(policy, shape), f"the policy's {getattr(policy, '__name__', type(policy).__name__)}"
     if not _is_stock(policy):
-        return on_values(whole)
+        return on_values(whole) if policy is None else parts.as_it_is(whole, name)
     if _is_sequence(policy):
-        parts = _upstream.parts_of(policy)
-        in_turn = functools.partial(_in_turn, [step_of(part, shape, records) for part in parts])
-        return while_unchanged(Settings(policy, parts), in_turn, on_values(whole))
+        members = _upstream.parts_of(policy)
+        in_turn = functools.partial(_in_turn, [step_of(member, shape, parts) for member in members])
+        return while_unchanged(Settings(policy, members), in_turn, on_values(whole))
     if type(policy).forward is TensorDictModule.forward and _upstream.calls_by_position(policy):
-        if records and _is_pure_network(policy.module):
-            return records.of(whole, policy, "policy")
+        if _is_pure_network(policy.module):
+            return parts.recorded(whole, policy, "policy")
         direct = _Wrapper(policy, on_values(whole), shape)
         return while_unchanged(Settings(policy, [policy.module]), direct, on_values(whole))
-    return records.of(whole, policy, "policy") if records and _is_pure(policy) else on_values(whole)
+    return parts.recorded(whole, policy, "policy") if _is_pure(policy) else parts.as_it_is(whole, name)
 
 
 def _in_turn(steps: list[Step], values: Values) -> Values:
@@ -114,4 +126,6 @@ def _is_pure(module: Any) -> bool:
         return not _upstream.has_own_generator(module)
     if type(module) is EGreedyModule:
         return module.action_mask_key is None
+    if type(module) in (LSTMModule, GRUModule):
+        return all(map(_is_pure_network, module.children()))
     return type(module) in (QValueModule, TanhModule)

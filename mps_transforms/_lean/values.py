@@ -18,7 +18,6 @@ from torch import Tensor
 
 from .. import _upstream
 from .._transfer.tensors import fits_numpy
-from .._transfer.trees import path_of
 
 Values = dict[NestedKey, Any]
 """An array for each key. What NumPy can't hold, such as bfloat16 or text, is as a tensordict has it."""
@@ -65,18 +64,27 @@ def leaves_of(data: TensorDictBase, group: tuple[str, ...] = ()) -> Leaves:
     return leaves
 
 
-def tensordict_of(leaves: Leaves, shape: torch.Size) -> TensorDict:
+def tensordict_of(leaves: Leaves, shape: torch.Size, device: torch.device | None = None) -> TensorDict:
     """The reverse of `leaves_of`. A group that stayed whole is copied, since an earlier frame may hold it."""
-    if all(type(key) is str and type(leaf) is Tensor for key, leaf in leaves.items()):
-        return _upstream.plain_tensordict(dict(leaves), shape)
-    entries = {key: leaf for key, leaf in leaves.items() if type(leaf) is not torch.Size}
-    data = TensorDict(
-        {key: leaf.copy() if is_tensor_collection(leaf) else leaf for key, leaf in entries.items()}, shape
-    )
-    for key in sorted(leaves.keys() - entries.keys(), key=len):
-        if (group := data.get(path_of(key)[:-1], None)) is not None:
-            group.batch_size = leaves[key]
-    return data
+    entries: Leaves = {}
+    groups: dict[str, Leaves] = {}
+    for key, leaf in leaves.items():
+        if type(key) is not str:
+            groups.setdefault(key[0], entries.setdefault(key[0], {}))[key[1] if len(key) == 2 else key[1:]] = leaf
+        else:
+            entries[key] = leaf if type(leaf) is Tensor or not is_tensor_collection(leaf) else leaf.copy()
+    for name, group in groups.items():
+        entries[name] = tensordict_of(group, group.pop(BATCH_SIZE, shape), device)
+    return _upstream.plain_tensordict(entries, shape, device)
+
+
+def layout_of(values: Values) -> dict[Any, Any]:
+    return {key: (getattr(each, "dtype", type(each)), getattr(each, "shape", None)) for key, each in values.items()}
+
+
+def copied(value: Any) -> Any:
+    """`value` in memory of its own, with the same strides: a kernel's rounding can depend on them."""
+    return value.copy("K") if type(value) is np.ndarray else value if type(value) is torch.Size else value.clone()
 
 
 def stack(column: Sequence[Any], axis: int = 0, out: Any = None) -> Any:

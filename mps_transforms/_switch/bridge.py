@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Composite, TensorSpec
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -34,6 +34,8 @@ class Bridge(ReadyEnv):
     def follow_specs(self, leaves_too: bool = False) -> None:
         """Take the host's specs again if it has new ones. With `leaves_too`, pass edits on in both directions."""
         host = self.base_env
+        if leaves_too and isinstance(host, TransformedEnv) and not _upstream.has_output_spec(host):
+            return  # It has dropped its specs, and can't make new ones before its normalisers have statistics.
         if not _upstream.has_input_spec(simulator := layers(host)[-1]):
             _renew_specs(simulator)
         specs = host.input_spec, host.output_spec

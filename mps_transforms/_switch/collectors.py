@@ -30,9 +30,9 @@ from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, device_of, is_mps, is_on_device, resolve_device
 from .._transfer.layers import StandIn, host_of, unwrap
 from .._transfer.narrowing import keep_narrowing, narrowing
+from .._transfer.paths import path_of
 from .._transfer.simulator_side import home_of
 from .._transfer.specs import wide_keys
-from .._transfer.trees import path_of
 from .._transfer.users_code import is_users
 from .buffers import fill_from
 from .log import log

@@ -11,10 +11,11 @@ from torchrl.envs import EnvBase, TransformedEnv
 from .._transfer.devices import is_mps
 from .._transfer.layers import StandIn, layers, own_entrances
 from .._transfer.narrowing import keep_narrowing, narrowing
+from .._transfer.paths import Path
 from .._transfer.pytrees import sent, tensors_in
 from .._transfer.specs import wide_keys
 from .._transfer.tensors import NARROW
-from .._transfer.trees import Path, map_spec
+from .._transfer.trees import map_spec
 from .log import log
 
 _SPECS = [f"full_{part}_spec" for part in ("observation", "reward", "action", "state")]

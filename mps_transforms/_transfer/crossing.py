@@ -14,10 +14,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .. import _upstream
 from .devices import CPU
 from .exact import ExactValues
+from .paths import Path, key_of
 from .pytrees import brought_down
 from .simulator_side import SimulatorSide
 from .tensors import NARROW, may_be_infinite, move, move_entries, narrow
-from .trees import KeySet, Path, flat_entries, key_of, tensor_leaves, with_leaves
+from .trees import KeySet, flat_entries, tensor_leaves, with_leaves
 
 _NO_KEY, _EVERY_KEY = KeySet(()), KeySet(None)
 

@@ -10,8 +10,8 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .paths import Path, path_of
 from .tensors import narrow
-from .trees import Path, path_of
 
 
 class ExactValues:
@@ -32,6 +32,9 @@ class ExactValues:
             mask = masks[0].to(wide.device)  # The outermost one decides, as in TorchRL.
             wide = torch.where(expand_as_right(mask.squeeze(-1) if mask.ndim else mask, wide), wide, earlier)
         self._latest[path] = wide
+
+    def has(self, path: Path) -> bool:
+        return path in self._latest
 
     def widened(self, path: Path, value: Tensor, given: Tensor | None = None) -> Tensor:
         """`value`, which came as `given`, in its source's dtype, with the source's digits wherever it is unchanged."""

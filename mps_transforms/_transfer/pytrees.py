@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .. import _upstream
 from .devices import CPU, is_on_device
+from .paths import Path, key_of
 from .tensors import move_entries
-from .trees import Path, key_of, refusing_depth, tensor_leaves, with_leaves
+from .trees import refusing_depth, tensor_leaves, with_leaves
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -15,8 +15,9 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from .. import _upstream
 from .devices import CPU
 from .layers import layers
+from .paths import Path, key_of
 from .tensors import NARROW, narrow
-from .trees import KeySet, Path, dtype_of, key_of, spec_keys, spec_leaves
+from .trees import KeySet, dtype_of, spec_keys, spec_leaves
 from .users_code import is_stock, is_users, replaced_methods
 
 
@@ -60,8 +61,8 @@ class SimulatorSide:
         wide = [key for key, dtype in self._output_dtypes.items() if dtype in NARROW and key in self.rereads]
         self.widens = bool(wide) or any(dtype in NARROW for dtype in self.dtypes.values())
         self.reads = KeySet(None if reads_all else _keys_read(env, simulator, transforms))
-        self._inputs = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
-        self.flat_inputs = self._inputs if all(isinstance(key, str) for key in self._inputs) else None
+        self.inputs = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
+        self.flat_inputs = self.inputs if all(isinstance(key, str) for key in self.inputs) else None
         self.batch_dims = len(env.batch_size)
         counters = [transform for transform in env.transform.modules() if isinstance(transform, StepCounter)]
         self.counters: dict[NestedKey, TensorSpec] = {
@@ -76,7 +77,7 @@ class SimulatorSide:
 
     def own(self, path: Path, tensor: Tensor) -> Tensor:
         """A copy of an action or of the simulator's state, which the simulator may edit where it lies."""
-        return tensor.clone() if key_of(path) in self._inputs else tensor
+        return tensor.clone() if key_of(path) in self.inputs else tensor
 
     def restore(self, path: Path, tensor: Tensor, outputs_too: bool) -> Tensor:
         """An input in the simulator's dtype, and on a bound that only rounding took it past."""

@@ -11,8 +11,9 @@ from torchrl.data import NonTensor, TensorSpec
 from torchrl.envs import EnvBase
 
 from .crossing import Crossing
+from .paths import Path, key_of
 from .tensors import NARROW, check_size, conform
-from .trees import Path, dtype_of, key_of, map_spec, spec_leaves
+from .trees import dtype_of, map_spec, spec_leaves
 from .twins import note_copy
 
 

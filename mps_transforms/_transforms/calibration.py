@@ -13,8 +13,9 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten
+from .._transfer.paths import path_of
 from .._transfer.tensors import conform
-from .._transfer.trees import path_of, spec_keys, unknown_key
+from .._transfer.trees import spec_keys, unknown_key
 from .._transfer.twins import twins_of
 from .images import image_dims
 from .masks import simulator_draws

@@ -16,9 +16,10 @@ from .. import _upstream
 from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, DeviceLike, device_of, resolve_device
 from .._transfer.layers import flatten
+from .._transfer.paths import is_under, key_of
 from .._transfer.simulator_side import SimulatorSide, is_partial
 from .._transfer.specs import cast_spec
-from .._transfer.trees import as_keys, is_under, key_of, spec_keys, tensor_leaves, unknown_key, with_leaves
+from .._transfer.trees import as_keys, spec_keys, tensor_leaves, unknown_key, with_leaves
 from .._transfer.twins import Twins, twins_of
 from .norm import last_normaliser
 from .stack import env_of

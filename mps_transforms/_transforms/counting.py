@@ -15,8 +15,9 @@ from torchrl import envs
 from torchrl.data import TensorSpec
 
 from .._transfer.devices import CPU
+from .._transfer.paths import path_of
 from .._transfer.tensors import conform, fits_numpy
-from .._transfer.trees import dtype_of, path_of
+from .._transfer.trees import dtype_of
 from .images import image_dims, image_keys
 from .moments import Moments
 from .stack import env_of

@@ -9,7 +9,8 @@ from tensordict import NestedKey
 from torchrl import envs
 from torchrl.data import Bounded, Composite, TensorSpec
 
-from .._transfer.trees import key_of, spec_leaves
+from .._transfer.paths import key_of
+from .._transfer.trees import spec_leaves
 from .stack import specs_before
 
 _MAKE_IMAGES = (envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.Crop, envs.CenterCrop)

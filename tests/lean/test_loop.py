@@ -13,10 +13,46 @@ from lean_kit import ACTIONS, Drift, on_both_paths
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.objectives.value import GAE
 
 SEES = ["observation"]
+
+
+class Trail(envs.Transform):
+    """It keeps and later edits what it has given."""
+
+    kept = None
+
+    def _call(self, data):
+        self.kept = data["observation"].clone() if self.kept is None else self.kept.mul_(0.5).add_(data["observation"])
+        return data.set("observation", self.kept)
+
+    def _reset(self, data, fresh):
+        return fresh.set("observation", fresh["observation"] + torch.rand(()))
+
+
+class LooksBack(envs.Transform):
+    def _step(self, data, following):
+        moved = (following["observation"] - data["observation"]).sum(-1, keepdim=True)
+        return following.set("reward", (moved * 1e4 % 1).to(following["reward"].dtype))
+
+
+class Mirror(envs.Transform):
+    def _inv_call(self, data):
+        return data if not data["action"].is_floating_point() else data.set("action", data["action"].neg_())
+
+
+class Adapter(envs.GymWrapper):
+    def read_reward(self, reward):
+        return super().read_reward(reward * 2)
+
+
+class Stepping(envs.GymWrapper):
+    def step(self, data):
+        return super().step(data).set(("next", "reward"), torch.rand(1))
+
+
 TRANSFORMS = {
     "norm": lambda: envs.ObservationNorm(torch.tensor([1.0, 2, 3]), 0.7, SEES),
     "calibrated": lambda: envs.ObservationNorm(in_keys=SEES, out_keys=["scaled"], standard_normal=True),
@@ -31,11 +67,25 @@ TRANSFORMS = {
     "clip reward": lambda: envs.RewardClipping(-1.0, 1.0),
     "sign": lambda: envs.SignTransform(["reward"]),
     "clip": lambda: envs.ClipTransform(SEES, low=-2.0, high=2.0),
+    "frames": lambda: envs.CatFrames(3, -1, SEES, ["frames"]),
+    "joined": lambda: envs.CatTensors([*SEES], "joined", del_keys=False),
+    "copy": lambda: envs.RenameTransform(SEES, ["again"], create_copy=True),
+    "primer": lambda: envs.TensorDictPrimer({"noise": Unbounded(2)}, random=True, expand_specs=True),
+    "old statistics": lambda: envs.VecNorm(SEES),
+    "trail": Trail,
+    "looks back": LooksBack,
+    "mirror": Mirror,
+    "function": lambda: lambda data: data.set("observation", data["observation"].flip(-1)),
 }
 
 
 def member(make):
-    return envs.TransformedEnv(make(), envs.Compose(envs.StepCounter(5, step_count_key="own"), envs.VecNormV2(SEES)))
+    return envs.TransformedEnv(
+        make(),
+        envs.Compose(
+            envs.StepCounter(5, step_count_key="own"), envs.VecNormV2(SEES), LooksBack(), envs.NoopResetEnv(2)
+        ),
+    )
 
 
 SIMULATORS = {
@@ -45,6 +95,10 @@ SIMULATORS = {
     "serial": lambda game: envs.SerialEnv(3, lambda: envs.GymWrapper(game())),
     "serial of one": lambda game: envs.SerialEnv(1, lambda: envs.GymWrapper(game())),
     "transformed members": lambda game: envs.SerialEnv(2, functools.partial(member, lambda: envs.GymWrapper(game()))),
+    "subclass": lambda game: Adapter(game()),
+    "serial of a subclass": lambda game: envs.SerialEnv(2, lambda: Adapter(game())),
+    "batch of batches": lambda game: envs.SerialEnv(2, lambda: envs.SerialEnv(2, lambda: envs.GymWrapper(game()))),
+    "own step": lambda game: Stepping(game()),
     "vector": lambda game: gymnasium.vector.SyncVectorEnv([game] * 3),
 }
 
@@ -79,7 +133,15 @@ def noisy(env, kind):
     return TensorDictSequential(acting(nn.Linear(3, 2)), squashed, kind(spec=env.action_spec_unbatched))
 
 
+def recurrent(env, kind):
+    memory = kind(3, 4, in_key="observation", out_key="features")
+    env.append_transform(memory.make_tensordict_primer())
+    return TensorDictSequential(memory, TensorDictModule(nn.Linear(4, 2), ["features"], ["action"]))
+
+
 CONTINUOUS = {
+    "start with an LSTM": functools.partial(recurrent, kind=modules.LSTMModule),
+    "start with a GRU": functools.partial(recurrent, kind=modules.GRUModule),
     "none": lambda env: None,
     "plain": lambda env: acting(nn.Linear(3, 2)),
     "tanh": lambda env: sampling(env, modules.TanhNormal),
@@ -106,7 +168,7 @@ def setup(simulator="single", action="box", sees="vector", transforms=(), policy
     def make():
         made = SIMULATORS[simulator](functools.partial(Drift, action, sees))
         (bare := ready(made)).set_seed(0)
-        names = dict.fromkeys([*transforms, *(["start"] if policy == "correlated noise" else [])])
+        names = dict.fromkeys([*transforms, *(["start"] if policy.startswith(("correlated", "start")) else [])])
         env = ready(bare, *(TRANSFORMS[name]() for name in names))
         actor = (DISCRETE if action == "discrete" else CONTINUOUS)[policy](env)
         return env, actor and actor.to(DEVICE)
@@ -114,7 +176,7 @@ def setup(simulator="single", action="box", sees="vector", transforms=(), policy
     return make
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=150, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_any_simulator_stack_policy_and_option(data):
     def pick(choices):
@@ -124,7 +186,9 @@ def test_any_simulator_stack_policy_and_option(data):
     policy = pick(DISCRETE if action == "discrete" else CONTINUOUS)
     transforms = data.draw(st.lists(st.sampled_from(list(TRANSFORMS)), max_size=5, unique=True))
     assume(len({"scale", "clip reward", "sign"}.intersection(transforms)) < 2)  # Two of them refuse a bounded reward.
-    make = setup(pick(SIMULATORS), action, pick(["vector", "dict"]), transforms, policy)
+    simulator = pick(SIMULATORS)
+    assume(simulator != "batch of batches" or "frames" not in transforms)  # TorchRL's CatFrames fails there.
+    make = setup(simulator, action, pick(["vector", "dict"]), transforms, policy)
     on_both_paths(make, steps=pick([2, 9]), **pick(OPTIONS))
 
 
@@ -134,6 +198,21 @@ def test_episodes_end_in_both_ways_and_each_has_its_own_id(simulator):
     ids, outcome = batch["collector", "traj_ids"], batch["next"]
     assert outcome["terminated"].any() and (outcome["truncated"] & ~outcome["terminated"]).any()
     assert torch.equal(ids[..., 1:] != ids[..., :-1], outcome["done"][..., :-1, 0])
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "Taxi-v4"])
+@pytest.mark.parametrize("is_index", [False, True])
+@pytest.mark.parametrize("count", [None, 2])
+def test_a_discrete_observation(name, is_index, count):
+    make = functools.partial(envs.GymEnv, name, categorical_action_encoding=is_index)
+    assert on_both_paths(lambda: (ready(make, num_envs=count), None))[0]["observation"].any()
+
+
+@pytest.mark.parametrize("simulator", ["single", "serial"])
+def test_a_memory_goes_from_step_to_step_and_ends_with_its_episode(simulator):
+    batch = on_both_paths(setup(simulator, policy="start with an LSTM"), steps=30)[1].cpu()
+    memory, start = batch["recurrent_state_h"].flatten(-2), batch["is_init"].squeeze(-1)
+    assert start.any() and not memory[start].any() and memory[~start].all()
 
 
 def test_the_tutorial_with_a_postproc():

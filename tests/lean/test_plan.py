@@ -8,7 +8,7 @@ from kit import Wide, acting, assert_acted_by, collecting, ready
 from lean_kit import Drift
 from torchrl import envs
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, NonTensor, ReplayBuffer
 from torchrl.modules import LSTMModule
 
 from mps_transforms import diagnose, install, make_collector
@@ -28,26 +28,38 @@ def patched():
     return ready(Drift(), counter)
 
 
-REASONS = {
-    "simulator is a Wide": lambda: ready(Wide()),
-    "simulator is a Adapter": lambda: ready(Adapter(Drift())),
-    "transform Counter": lambda: ready(Drift(), Counter()),
-    "transform CatFrames": lambda: ready(Drift(), envs.CatFrames(2, -1, ["observation"])),
-    "method of the StepCounter": patched,
-    "'observation' is a OneHot": lambda: ready("FrozenLake-v1"),
+class Stepping(envs.GymWrapper):
+    def step(self, data):
+        return super().step(data)
+
+
+CALLED = {
+    "the simulator Wide": lambda: ready(Wide()),
+    "the simulator Adapter": lambda: ready(Adapter(Drift())),
+    "the transform Counter": lambda: ready(Drift(), Counter()),
+    "the transform StepCounter": patched,
     "reads its info": lambda: ready("Pendulum-v1").auto_register_info_dict().set_info_dict_reader(),
-    "statistics in the data": lambda: ready("Pendulum-v1", envs.VecNormV2(["observation"], stateful=False)),
+    "the transform VecNormV2": lambda: ready("Pendulum-v1", envs.VecNormV2(["observation"], stateful=False)),
     "unlike members": lambda: ready(envs.SerialEnv(2, lambda: envs.GymWrapper(Drift()), use_buffers=False)),
+    "whole env, because the Stepping has a step": lambda: ready(Stepping(Drift())),
+    "whole env, because the transform Timer": lambda: ready(Drift(), envs.Timer()),
 }
 
 
-@pytest.mark.parametrize("reason", REASONS)
-def test_what_the_plan_does_not_know_goes_to_torchrls_loop_and_is_named(reason):
-    with collecting(env := REASONS[reason]()) as collector:
+@pytest.mark.parametrize("part", CALLED)
+def test_what_the_plan_does_not_know_is_called_as_it_is_and_named(part):
+    with collecting(env := CALLED[part](), lean=True) as collector:
         assert collector.next().numel() == 4
-        assert "TorchRL's loop" in (last := repr(collector).splitlines()[-1]) and reason in last
-        assert reason in diagnose(env, device=NAME).path
-        with pytest.raises(ValueError, match=f"lean=True can't be kept, because .*{reason}.*Leave lean out"):
+        assert "the lean path, which calls" in (last := repr(collector).splitlines()[-1]) and part in last
+        assert part in diagnose(env, device=NAME).path
+
+
+def test_frames_that_can_not_be_stacked_go_to_torchrls_loop():
+    with collecting(
+        env := ready(Drift(), envs.TensorDictPrimer(word=NonTensor(example_data="a"), random=True))
+    ) as collector:
+        assert "TorchRL's loop, not the lean path, because the env has text" in repr(collector)
+        with pytest.raises(ValueError, match=r"lean=True can't be kept, because .*has text.*Leave lean out"):
             make_collector(env, frames_per_batch=4, lean=True)
 
 
@@ -60,25 +72,26 @@ def test_what_the_plan_does_not_know_goes_to_torchrls_loop_and_is_named(reason):
         pytest.param({"act_on": "device"}, "actor is on the device", marks=pytest.mark.only_on("mps", "cuda")),
     ],
 )
-def test_so_is_an_argument(options, reason):
+def test_so_does_an_argument(options, reason):
     with collecting(ready(Drift()), acting(torch.nn.Linear(3, 2)).to(DEVICE), **options) as collector:
         assert reason in repr(collector)
 
 
-def test_so_is_a_policy_that_writes_ahead():
-    policy = LSTMModule(3, 2, in_key="observation", out_key="action")
-    with collecting(ready(Drift(), envs.InitTracker()), policy, trust_policy=True) as collector:
-        assert "the policy writes ('next', 'recurrent_state" in repr(collector)
+def test_a_recurrent_policy_stacked_frames_and_a_discrete_observation_need_no_such_call():
+    policy = LSTMModule(32, 4, in_key="seen", out_key="action").to(DEVICE)
+    stack = envs.CatTensors(["observation"], "seen"), envs.CatFrames(2, -1, ["seen"])
+    env = ready("FrozenLake-v1", *stack, envs.InitTracker(), policy.make_tensordict_primer())
+    assert diagnose(env, policy, device=NAME).path == "make_collector takes the lean path."
 
 
-def test_a_transform_that_joins_later_changes_the_path_or_breaks_the_insistence():
-    env = ready(Drift())
-    with collecting(env) as free, collecting(env, lean=True) as insistent:
-        assert repr(free).endswith("It takes the lean path.") and "the lean path." in str(diagnose(env, device=NAME))
+def test_a_transform_that_joins_later_and_a_function_that_acts_are_named():
+    def wander(data):
+        return data.set("action", torch.zeros(2))
+
+    with collecting(env := ready(Drift())) as collector, collecting(env, wander, trust_policy=True) as own:
+        assert repr(collector).endswith("It takes the lean path.") and "the policy's wander" in repr(own)
         env.append_transform(lambda data: data)
-        assert free.next().numel() == 4 and "TorchRL's loop" in repr(free)
-        with pytest.raises(ValueError, match="_CallableTransform"):
-            insistent.next()
+        assert collector.next().numel() == 4 and "the transform _CallableTransform" in repr(collector)
 
 
 def test_lean_is_a_flag():
@@ -107,11 +120,9 @@ def test_workers_take_it_and_give_torchrls_batch():
             assert repr(collector).endswith("takes the lean path.") == lean
     assert (batches[0] == batches[1]).all()
     assert_acted_by(policy, batches[1])
-    with pytest.raises(ValueError, match="simulator is a Wide"):
-        make_collector(Wide, frames_per_batch=4, num_collectors=1, lean=True)
 
 
-def test_a_vector_env_that_resets_itself_is_left_to_torchrl():
+def test_a_vector_env_that_resets_itself_is_called_as_it_is():
     vector = gymnasium.make_vec("Pendulum-v1", 2, "sync", vector_kwargs={"autoreset_mode": "SameStep"})
     with collecting(ready(vector)) as collector:
-        assert "TorchRL's loop" in repr(collector)
+        assert "the simulator GymWrapper, which" in repr(collector)

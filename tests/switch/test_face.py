@@ -115,3 +115,13 @@ def test_a_closed_batch_keeps_its_specs_and_starts_again():
     env.reset(), env.close()
     assert env.action_spec.shape == (2, 1)
     assert_on(env.reset())
+
+
+def test_transforms_follow_a_normaliser_that_has_no_statistics_yet():
+    with install():
+        env = envs.TransformedEnv(envs.GymEnv("Pendulum-v1", device=DEVICE))
+        env.append_transform(norm := envs.ObservationNorm(in_keys=list(env.observation_spec.keys())))
+        env.append_transform(envs.DoubleToFloat()).append_transform(envs.StepCounter())
+        norm.init_stats(10)
+        envs.check_env_specs(env)
+    assert env.observation_spec["step_count"].device == DEVICE

@@ -1,0 +1,76 @@
+"""Collection on all cores, by the clock. The contenders collect one batch each in turn, while the others sleep.
+
+usage: python benchmarks/cores.py [--repeats 5]
+"""
+
+import argparse
+import functools
+import time
+import warnings
+from statistics import median
+
+import psutil
+import torch
+from contenders import DEVICE, ours, stable_baselines
+from workloads import Workload
+
+from mps_transforms import make_collector, mps_ready
+from mps_transforms._builder.processes import fast_cores
+
+WORKLOADS = {"64 Hoppers": Workload("Hopper-v5", envs=64), "16 Humanoids": Workload("Humanoid-v5", envs=16)}
+FRAMES = 4096
+
+
+def in_processes(workload, frames, processes):
+    options = {"num_envs": workload.envs, "processes": processes, "normalize": True, "device": DEVICE, "seed": 0}
+    env = mps_ready(workload.name, *workload.transforms(), **options)
+    return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames).next
+
+
+def pool(workload):
+    import envpool
+
+    return envpool.make_gymnasium(workload.name, num_envs=workload.envs, num_threads=fast_cores())
+
+
+CONTENDERS = {
+    "Stable-Baselines3, DummyVecEnv": stable_baselines,
+    "Stable-Baselines3, SubprocVecEnv": functools.partial(stable_baselines, batched="SubprocVecEnv"),
+    "mps-transforms, one process": functools.partial(in_processes, processes=1),
+    "mps-transforms, all cores": functools.partial(in_processes, processes=fast_cores()),
+    "mps-transforms, EnvPool": functools.partial(ours, simulator=pool),
+}
+
+
+def seconds_of(collect):
+    start = time.perf_counter()
+    collect()
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    repeats = parser.parse_args().repeats
+    warnings.simplefilter("ignore")
+    print("| Workload | Collector | Frames/s | Against the faster of SB3's | A helper's MiB |\n" + "| --- " * 5 + "|")
+    for title, workload in WORKLOADS.items():
+        collectors, memory = {}, {}
+        for name, make in CONTENDERS.items():
+            before = set(psutil.Process().children(recursive=True))
+            collectors[name] = make(workload, FRAMES)
+            collectors[name]()
+            new = set(psutil.Process().children(recursive=True)) - before
+            memory[name] = f"{median(each.memory_info().rss for each in new) / 2**20:.0f}" if new else "–"
+        torch.set_num_threads(1)
+        rounds = [{name: seconds_of(collect) for name, collect in collectors.items()} for _ in range(repeats)]
+        times = {name: median(each[name] for each in rounds) for name in collectors}
+        peer = min(list(times.values())[:2])
+        for name, seconds in times.items():
+            print(
+                f"| {title} | {name} | {FRAMES / seconds:,.0f} | {peer / seconds:.2f}× | {memory[name]} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

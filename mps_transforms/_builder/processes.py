@@ -1,0 +1,76 @@
+"""`processes=`: a `SerialEnv` whose members' simulators are shared among several processes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import time
+from numbers import Integral
+from typing import Any
+
+from torchrl.envs import GymWrapper, SerialEnv
+
+from .. import _upstream
+from . import gymnasium_envs
+from .blocks import Blocks
+
+_WORTH_A_PROCESS = 150e-6  # Seconds of simulation in a step. With less, the messages cost more than they save.
+_TRIAL_STEPS = 20
+
+
+def check_processes(processes: Any, count: int | None) -> None:
+    is_number = isinstance(processes, Integral) and not isinstance(processes, bool)
+    if processes != "auto" and not (is_number and 1 <= processes <= (count or 1)):
+        raise ValueError(
+            f"processes={processes!r} must be 'auto', or a whole number from 1 to num_envs, which is {count}."
+        )
+
+
+def fast_cores() -> int:
+    """A block on one of an Apple chip's slow cores would hold up the others."""
+    if sys.platform == "darwin":
+        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.logicalcpu"]))
+    return len(os.sched_getaffinity(0))
+
+
+def spread(batch: SerialEnv, source: Any, processes: int | str) -> None:
+    """Have `batch`, which hasn't started, make its members from `source` in so many processes."""
+    import gymnasium
+
+    from .members import Maker, Member
+    from .spaces import readable
+
+    is_id, count = isinstance(source, str), batch.num_workers
+    made = gymnasium_envs.from_id(source.strip()) if is_id else source()
+    try:
+        if not isinstance(example := _upstream.wrapped(made) if is_id else made, gymnasium.Env):
+            raise TypeError(f"a helper imports no TorchRL, and the function gives a {type(made).__name__}")
+        example = readable(example)
+        wanted = min(fast_cores(), count, _worthwhile(example, count)) if processes == "auto" else int(processes)
+        blocks = Blocks(Maker(None if is_id else source, example), count, max(wanted, 1))
+    except (TypeError, pickle.PicklingError) as error:
+        if processes == "auto":
+            return
+        raise ValueError(
+            f"processes={processes} can't be kept: {error}. Pass an id, or a function that makes a Gymnasium env "
+            "from plain values, and give the transforms to mps_ready."
+        ) from error
+    finally:
+        made.close()
+    if wanted > 1:
+        batch.create_env_fn = [functools.partial(GymWrapper, Member(blocks, index, example)) for index in range(count)]
+
+
+def _worthwhile(env: Any, count: int) -> int:
+    """How many processes `count` such envs would keep busy. The batch is the same for any number."""
+    seconds, has_ended = [], True
+    for _ in range(_TRIAL_STEPS):
+        if has_ended:
+            env.reset()
+        action, start = env.action_space.sample(), time.perf_counter()
+        has_ended = any(env.step(action)[2:4])
+        seconds.append(time.perf_counter() - start)
+    return int(sorted(seconds)[_TRIAL_STEPS // 2] * count / _WORTH_A_PROCESS)

@@ -1,0 +1,32 @@
+"""What a plan is made with, and what it has had to leave as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .recording import Recordings
+from .values import Leaves, Values, on_values
+
+
+class Parts:
+    """Turns each part of an env or a policy into a function of values. With no `records`, nothing is recorded.
+
+    Attributes:
+        called: The names of the parts that are called with a tensordict.
+    """
+
+    def __init__(self, records: Recordings | None) -> None:
+        self._records = records
+        self.called: list[str] = []
+
+    def recorded(self, function: Callable[..., Leaves], owner: Any, role: str) -> Callable[..., Values]:
+        """`function`, which is library code that keeps all its state in the tensors of `owner`."""
+        if self._records is None:
+            return on_values(function)
+        return self._records.of(function, owner, role, getattr(owner, "lock", None))
+
+    def as_it_is(self, function: Callable[..., Leaves], name: str) -> Callable[..., Values]:
+        """`function`, which may do anything."""
+        self.called.append(name)
+        return on_values(function) if self._records is None else self._records.watching(on_values(function))
