@@ -51,6 +51,7 @@ bench: .venv/.bench
 	$(ON_MPS) $(BIN)/python benchmarks/following.py
 	$(ON_MPS) $(BIN)/python benchmarks/scaling.py
 	$(ON_MPS) $(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/own_tasks.py --chart docs/tasks.png
 	$(BIN)/python benchmarks/hopper.py --chart docs/hopper.png
 
 .venv/.package: pyproject.toml

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,13 @@ from .._transfer.pytrees import tensors_in
 from .._transfer.tensors import move
 from .._transfer.trees import refusing_depth
 from .._transfer.twins import Twins
+from .._transfer.users_code import is_users
 from . import object_graph as graph
+from .links import Links
 from .replica import write
 from .snapshot import Reader, bytes_of, is_dense, layout_of, place_like, read_memory
+
+_NO_BLOCK = contextlib.nullcontext()
 
 
 class Loan:
@@ -33,14 +38,20 @@ class Loan:
         self._is_out = self._is_recalled = False
         self._lent: _Lent | None = None
         self._repairs: list[Callable[[], Any]] | None = None
+        self._last: _Lent | None = None
+        self._sharing: _Sharing | None = None
 
     def lend(self, policy: Any) -> None:
         """Put `policy` on the CPU, after one wait. It is there already if it holds nothing of the device."""
         self.give_back()
         self._policy = policy
-        if graph.reaches(policy, is_of_the_device):
+        if self._last is None or not self._last.is_of(policy):
+            self._last = self._sharing = None
             with refusing_depth("An attribute of the policy"):
-                self._lent = _Lent(policy)
+                self._last = _Lent(policy) if graph.reaches(policy, is_of_the_device) else None
+        if self._last is not None:
+            self._last.download()
+            self._lent = self._last
             self._lent.point_at_the_cpu()
             self._is_out = True
 
@@ -52,7 +63,8 @@ class Loan:
                 self._repairs = self._lent.repairs()
             for repair in self._repairs:
                 repair()
-            self._lent = None
+            lent, self._lent = self._lent, None
+            lent.drop_twins()
         self._repairs = None
 
     def resume(self, twins: Twins) -> None:
@@ -63,10 +75,9 @@ class Loan:
 
     def shared_with(self, others: Any, twins: Twins) -> contextlib.AbstractContextManager[Any]:
         """A block, to be entered any number of times, in which code of `others` can use the policy on the device."""
-        lent = self._lent
-        if lent is None or not graph.reaches(others, lent.is_used_by, through_code=True):
-            return contextlib.nullcontext()
-        return _RecallingMode(self, twins)
+        if self._lent is not None and (self._sharing is None or not self._sharing.is_of(others)):
+            self._sharing = _Sharing(self._lent, others)
+        return _RecallingMode(self, twins) if self._lent and self._sharing and self._sharing.is_shared else _NO_BLOCK
 
     def recall_for(self, tensors: Iterable[Tensor], twins: Twins) -> None:
         """Give the policy back if it owns any of `tensors`."""
@@ -108,17 +119,35 @@ class _Lent:
     """What a policy had when it was lent. Making one changes nothing."""
 
     def __init__(self, policy: Any) -> None:
-        self._tensors: list[tuple[Tensor, Tensor]] = []  # Each with its data on the device.
+        self._policy, self._held = policy, list[Tensor]()
         self._holders: list[tuple[Any, dict[Any, Any]]] = []  # What leads to the device, with its entries on the CPU.
         self._apart: list[Any] = []  # What doesn't.
         self._known: dict[int, Any] = {}
         self._places: dict[int, tuple[Any, Any]] = {}  # By the id of a name for the CPU: itself, and the device's.
         self._to_rename: list[tuple[Any, dict[Any, Any]]] = []
         self._visit(policy)
+        nodes = [node for level, _ in graph.levels(policy) for node in level]
+        self._nodes = [node for node in nodes if graph.is_walked(type(node), False)]
+        self._every_tensor = [node for node in nodes if isinstance(node, Tensor)]
+        self._links, self._devices = Links(self._nodes + self._every_tensor), self._current_devices()
+
+    def is_of(self, policy: Any) -> bool:
+        """Whether `policy` is made of the same objects, on the same devices."""
+        return policy is self._policy and self._links.hold() and self._devices == self._current_devices()
+
+    def _current_devices(self) -> list[torch.device]:
+        return [tensor.device for tensor in self._every_tensor]
+
+    def drop_twins(self) -> None:
+        self._tensors, self._storages, self._bytes, self._twins, self._originals = [], {}, {}, {}, {}
+
+    def download(self) -> None:
+        self._tensors = [(tensor, tensor.data) for tensor in self._held]  # Each with its data on the device.
         self._storages = {id(storage := data.untyped_storage()): storage for _, data in self._tensors}
         self._bytes = read_memory(self._storages)
         self._twins = {key: torch.from_numpy(values).clone().untyped_storage() for key, values in self._bytes.items()}
         self._originals = {id(twin): self._storages[key] for key, twin in self._twins.items()}
+        self._links_as_lent: Links | None = None
 
     def has_any(self, objects: Iterable[Any]) -> bool:
         return not self._known.keys().isdisjoint(map(id, objects))
@@ -131,6 +160,7 @@ class _Lent:
             tensor.data = _view(self._twins[id(data.untyped_storage())], data)
         for node, entries in self._to_rename:
             graph.fill(node, entries)
+        self._links_as_lent = Links(self._nodes)
 
     def repairs(self) -> list[Callable[[], Any]]:
         """Upload what has changed or is new, and return the steps that put all back. Each can be repeated."""
@@ -140,9 +170,10 @@ class _Lent:
             bytes_of(storage).resize_(len(twin)).copy_(move([twin], storage.device)[0])
         steps: list[Callable[[], Any]] = []
         for tensor, data in self._tensors:
-            steps.append(functools.partial(setattr, tensor, "data", self._on_the_device(tensor.data, data.device)))
+            steps.append(functools.partial(setattr, tensor, "data", self._on_the_device(tensor.data, data)))
         news = []
-        for node, before in self._holders:
+        is_as_lent = self._links_as_lent is not None and self._links_as_lent.hold()
+        for node, before in self._to_rename if is_as_lent else self._holders:
             now = graph.entries(node)
             made = [name for name in now if _differs(now[name], before.get(name)) and self._goes_up(name, now, before)]
             if made or self._places.keys() & map(id, now.values()) or isinstance(node, TensorDictBase):
@@ -156,8 +187,8 @@ class _Lent:
     def _visit(self, node: Any) -> None:
         if id(node) in self._known:
             return
-        if isinstance(node, Tensor) and is_on_device(node) and is_dense(data := node.data):
-            self._tensors.append((node, data))
+        if isinstance(node, Tensor) and is_on_device(node) and is_dense(node.data):
+            self._held.append(node)
         elif isinstance(node, nn.Module):
             refuse_compiled(node)
         self._known[id(node)] = node
@@ -203,12 +234,16 @@ class _Lent:
             return members
         return value
 
-    def _on_the_device(self, data: Tensor, device: torch.device) -> Tensor:
+    def _on_the_device(self, data: Tensor, before: Tensor) -> Tensor:
         if not data.is_cpu:
             return data
-        if (storage := self._originals.get(id(data.untyped_storage()))) is not None:
-            return _view(storage, data)
-        return move([data], device)[0]
+        if (storage := self._originals.get(id(data.untyped_storage()))) is None:
+            return move([data], before.device)[0]
+        is_same = storage is before.untyped_storage() and (data.dtype, data.is_conj()) == (
+            before.dtype,
+            before.is_conj(),
+        )
+        return before if is_same and layout_of(data) == layout_of(before) else _view(storage, data)
 
     def _goes_up(self, name: Any, now: dict[Any, Any], before: dict[Any, Any]) -> bool:
         """What acting has made goes to the device, as if it had been made there, unless it replaces data on the CPU."""
@@ -235,6 +270,33 @@ class _Lent:
         }
         snapshot.memory = {key: values for key, values in snapshot.memory.items() if key not in objects}
         return iter(write(objects, snapshot, device=device))
+
+
+class _Sharing:
+    """Whether the code of `others` leads to what is lent."""
+
+    def __init__(self, lent: _Lent, others: Any) -> None:
+        self._lent, self._others = lent, others
+        groups = [each for _, groups in graph.levels(others, through_code=True) for each in groups.items()]
+        self.is_shared = any(lent.is_used_by(cls, group) for cls, group in groups)
+        self._functions = [each for cls, group in groups if cls is FunctionType for each in group if is_users(each)]
+        self._named = self._current_names()
+        self._links = Links(each for cls, group in groups if graph.is_walked(cls, True) for each in group)
+
+    def is_of(self, others: Any) -> bool:
+        named = self._current_names()
+        news = [new for new, old in zip(named, self._named, strict=False) if new is not old]
+        is_same = others == self._others and len(named) == len(self._named) and all(map(self._is_harmless, news))
+        return is_same and self._links.hold(self._is_harmless)
+
+    def _current_names(self) -> list[Any]:
+        return [value for function in self._functions for _, value in graph.variables_of(function)]
+
+    def _is_harmless(self, value: Any) -> bool:
+        if type(value) in (tuple, list) and not self._lent.has_any([value]):
+            return all(map(self._is_harmless, value))
+        is_a_leaf = type(value) in graph.ATOMS or isinstance(value, np.ndarray | np.generic | Tensor)
+        return is_a_leaf and not self._lent.has_any([value])
 
 
 class _NewsReader(Reader):

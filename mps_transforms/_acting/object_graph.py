@@ -135,9 +135,7 @@ def levels(root: Any, through_code: bool = False) -> Iterator[tuple[list[Any], d
         yield level, groups
         level = []
         for cls, group in groups.items():
-            if cls in ATOMS or (is_opaque(cls) and not (through_code and issubclass(cls, _WITH_CODE))):
-                continue
-            if through_code and is_a_description(cls):
+            if not is_walked(cls, through_code):
                 continue
             fresh = dict(zip(map(id, group), group, strict=True))
             for key in seen.intersection(fresh):
@@ -149,6 +147,14 @@ def levels(root: Any, through_code: bool = False) -> Iterator[tuple[list[Any], d
                 level += [*gc.get_referents(*fresh.values()), *(methods_of(cls) if fresh and is_users(cls) else ())]
             else:
                 level += referents(cls, list(fresh.values()))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_walked(cls: type, through_code: bool) -> bool:
+    """Whether `levels` looks into instances of `cls`."""
+    if through_code and (issubclass(cls, _WITH_CODE) or is_a_description(cls)):
+        return not is_a_description(cls)
+    return cls not in ATOMS and not is_opaque(cls)
 
 
 def referents(cls: type, group: list[Any]) -> list[Any]:

@@ -21,9 +21,11 @@ _WORTH_A_PROCESS = 150e-6  # Seconds of simulation in a step. With less, the mes
 _TRIAL_STEPS = 20
 
 
-def check_processes(processes: Any, count: int | None) -> None:
+def check_processes(processes: Any, count: Any) -> None:
     is_number = isinstance(processes, Integral) and not isinstance(processes, bool)
-    if processes != "auto" and not (is_number and 1 <= processes <= (count or 1)):
+    if processes != "auto" and not (
+        is_number and 1 <= processes <= max(count if isinstance(count, Integral) else 1, 1)
+    ):
         raise ValueError(
             f"processes={processes!r} must be 'auto', or a whole number from 1 to num_envs, which is {count}."
         )

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import contextlib
+import json
+import math
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 MAX_LAYERS, MAX_WIDTH = 16, 4096
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "-inf": -math.inf}
 
 
 def count(least: int = 1, most: int = 10**12) -> Callable[[str], int]:
@@ -30,14 +37,21 @@ def count(least: int = 1, most: int = 10**12) -> Callable[[str], int]:
 seed = count(0, 2**32 - 1)
 
 
-def rate(text: str) -> float:
-    """A learning rate."""
-    try:
-        if 0 < (value := float(text)) <= 1:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} isn't a number above 0 and at most 1, such as 0.0003 or 3e-4")
+def fraction(example: str, may_be_zero: bool = False) -> Callable[[str], float]:
+    """A parser of numbers up to 1."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 < (value := float(text)) <= 1 or (may_be_zero and value == 0):
+                return value
+        least = "from 0 to 1" if may_be_zero else "above 0 and at most 1"
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a number {least}, such as {example}")
+
+    return parse
+
+
+def processes(text: str) -> int | str:
+    return "auto" if text.strip().lower() == "auto" else count(most=1024)(text)
 
 
 def writable(path: Path, option: str) -> Path:
@@ -61,3 +75,31 @@ class Widths(argparse.Action):
 
 def _is_width(word: str) -> bool:
     return bool(re.fullmatch("[1-9][0-9]{0,3}", word)) and int(word) <= MAX_WIDTH  # So 1,024 isn't read as two.
+
+
+class EnvArguments(argparse.Action):
+    """Reads name=value, where a value is a Python literal or else text. Nothing is evaluated."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        found = dict(getattr(namespace, self.dest) or {})
+        for name, has_value, text in (each.partition("=") for each in values):
+            if not (has_value and name.strip().isidentifier()):
+                raise argparse.ArgumentError(self, f"{name + has_value + text!r} isn't name=value, such as g=9.81")
+            try:
+                found[name.strip()] = _literal(text.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                cause = "isn't made of numbers, quoted text, lists and dicts, such as [1, 'a']"
+                raise argparse.ArgumentError(self, f"the value of {name} {cause}") from None
+        setattr(namespace, self.dest, found)
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return json.loads(text) if text.startswith(tuple("[{(")) else text
+    json.dumps(value)  # What that refuses, such as a set, can't be saved.
+    return value

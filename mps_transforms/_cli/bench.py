@@ -18,7 +18,11 @@ from tensordict import TensorDictBase
 
 from mps_transforms import make_collector
 
+from .._builder.processes import fast_cores
+from .._ppo.agent import Agent
+from .._ppo.environment import make_env
 from .._ppo.settings import Settings
+from .._ppo.tasks import find_module
 from .._transfer.devices import CPU, resolve_device
 from .arguments import Widths, count, writable
 from .machine import is_software_device, machine
@@ -38,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group().add_argument
     subject("--env", metavar="ID", default=usual.env, help="a Gymnasium id (default: %(default)s)")
     subject("--make", metavar="MODULE:FUNCTION", help="a function that returns your (env, policy), or only the env")
-    add("--envs", metavar="N", type=count(most=1024), default=1, help="envs stepped together (default: 1)")
+    add("--envs", metavar="N", type=count(most=1024), default=1, help="envs; with more than 1, processes are compared")
     add("--hidden", metavar="N", nargs="+", action=Widths, help="PPO's layers (default: 256,256,256)")
     add("--minibatch", metavar="N", nargs="+", type=count(1, 2**17), default=SIZES, help="default: 64 128 ... 8192")
     add("--json", metavar="FILE", type=Path, help="also write the times, the hardware and the versions there")
@@ -66,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace, function: Any, device: torch.device, cleanup: contextlib.ExitStack) -> Any:
     layers = {"hidden": args.hidden} if args.hidden else {}
     settings = Settings(env=args.make or args.env, envs=args.envs, batch=args.frames, lr=0, **layers)
+    find_module("" if function else settings.env)
     placements: dict[str, _Placement] = {"all on the CPU": (CPU, "cpu")}
     if device != CPU:
         placements[f"CPU actor, {device.type} learner"] = (device, "cpu")
@@ -95,7 +100,25 @@ def _measure(args: argparse.Namespace, function: Any, device: torch.device, clea
     )
     report = {"machine": facts, "env": settings.env, "envs": envs, "frames_per_batch": frames}
     report |= {"threads": torch.get_num_threads(), "seconds": seconds, "fastest": fastest, "code": code, "notes": notes}
+    report["seconds_by_processes"] = {} if function else _by_processes(settings, frames, args.repeats, cleanup)
     return report | {"learner": trial.learner, "step_seconds": steps, "device_wins_from": wins_from(steps, device.type)}
+
+
+def _by_processes(settings: Settings, frames: int, repeats: int, cleanup: contextlib.ExitStack) -> dict[str, _Times]:
+    """The seconds of collecting a batch, with the envs shared among 1, 2, 4, ... processes, up to the fast cores."""
+    most, turns = min(fast_cores(), settings.envs), {}
+    for number in sorted({most, *(2**power for power in range(most.bit_length()))}) if most > 1 else ():
+        env = make_env(settings, CPU, number, stats_frames=settings.batch)
+        collector = make_collector(env, Agent(env, CPU, settings).actor, frames_per_batch=frames)
+        cleanup.callback(collector.shutdown)
+        turns[f"processes={number}"] = functools.partial(_collect, collector)
+    return _in_turns(turns, repeats)
+
+
+def _collect(collector: Any) -> dict[str, float]:
+    start = time.perf_counter()
+    collector.next()
+    return {"collect": time.perf_counter() - start}
 
 
 def _round(collector: Any, trial: Trial) -> dict[str, float]:
@@ -166,6 +189,9 @@ def _print(report: dict[str, Any]) -> None:
         print(f"The CPU learns faster than {device} at minibatches of {max(steps):,}, the largest tried.")
     else:
         print(f"{device} learns faster than the CPU from minibatches of {size:,}.")
+    if shared := report["seconds_by_processes"]:
+        _print_table("Seconds to collect", shared, 1)
+        print(f"Collection is fastest here with {min(shared, key=lambda name: shared[name]['collect']['median'])}.")
     _print_table("Seconds a batch", report["seconds"], 1)
     print(f"A batch is learnt from for {Settings.epochs} epochs, in minibatches of {Settings.minibatch}.")
     print("", *report["notes"], f"Fastest here: {report['fastest']}. Use:", f"    {report['code']}", sep="\n")

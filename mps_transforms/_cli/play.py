@@ -7,6 +7,7 @@ import contextlib
 from pathlib import Path
 
 from .._export.export_policy import export_policy
+from .._ppo.checkpoint import BEST
 from .._ppo.evaluation import EPISODES, episodes_of, summary
 from .._ppo.load_policy import read_run, restore
 from .._ppo.settings import Settings
@@ -18,6 +19,8 @@ from .video import check_target, recording
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="RUN", type=Path, help="the folder of a ppo run, or its checkpoint.pt")
+    add("--best", action="store_true", help="play the best checkpoint of a run with --eval-every, not its last")
+    add("--env", metavar="ID", help="the run's module:id, to trust a module that lies in the run's own folder")
     add("--episodes", metavar="N", type=count(most=10_000), help=f"default: {EPISODES}, or 1 with --video")
     add("--video", metavar="FILE", type=Path, help="record the episodes in this .gif or .mp4")
     add("--seed", metavar="S", type=seed, help="default: the one that ppo evaluated with")
@@ -27,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     target = args.export and exports.check_target(args.export)
     video = args.video and check_target(args.video)
-    saved = read_run(args.path)
-    env, policy = restore(saved, render_mode="rgb_array" if video else None)
+    saved = read_run(_best_of(args.path) if args.best else args.path, args.env)
+    env, policy = restore(saved, draws=bool(video))
     if target:
         exports.write(export_policy(env, policy), target)
         print(f"Saved {target}")
@@ -46,3 +49,10 @@ def run(args: argparse.Namespace) -> int:
     if episodes > 1:
         print(summary(played))
     return 0
+
+
+def _best_of(path: Path) -> Path:
+    path = path.expanduser()
+    if not (best := path.with_name(BEST) if path.is_file() else path / BEST).is_file():
+        raise FileNotFoundError(f"There is no {best}. Train with --eval-every, or leave --best out.")
+    return best

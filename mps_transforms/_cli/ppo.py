@@ -14,22 +14,25 @@ import torch
 from .._ppo.evaluation import EPISODES, episodes_of, summary
 from .._ppo.load_policy import restore
 from .._ppo.run_folder import RunFolder
-from .._ppo.settings import PRESETS, Settings, chosen
+from .._ppo.settings import PRESETS, Settings, chosen, find_env
+from .._ppo.tasks import find_module
 from .._ppo.training import Training
 from .._transfer.devices import resolve_device
 from . import loggers
-from .arguments import Widths, count, rate, seed
+from .arguments import EnvArguments, Widths, count, fraction, processes, seed
 from .machine import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, Settings()
-    add("--env", metavar="ID", help=f"a Gymnasium id (default: {usual.env})")
+    add("--env", metavar="ID", help=f"a Gymnasium id, or module:id for your own (default: {usual.env})")
+    add("--env-arg", metavar="NAME=VALUE", nargs="+", action=EnvArguments, dest="env_args", help="the env's arguments")
     add("--frames", metavar="N", type=count(), help=f"frames in the whole run (default: {usual.frames})")
     add("--device", metavar="D", help="mps, cuda or cpu (default: the first of these that is here)")
     add("--seed", metavar="S", type=seed, help="default: 0")
     add("--out", metavar="DIR", type=Path, help="where the run is saved (default: runs/ppo, runs/ppo-2, ...)")
     add("--logger", choices=loggers.NAMES, help="also send the metrics there")
+    add("--eval-every", metavar="N", type=count(0), help="evaluate every N frames, and keep the best checkpoint")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--resume", action="store_true", help="continue the run in --out, or the latest one")
     start("--overwrite", action="store_true", help="replace the run in --out, or the latest one")
@@ -39,11 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", metavar="N", type=count(2, 10**6), help=f"frames between updates (default: {usual.batch})")
     add("--minibatch", metavar="N", type=count(1, 10**6), help=f"frames a step (default: {usual.minibatch})")
     add("--epochs", metavar="N", type=count(1, 1000), help=f"passes over each batch (default: {usual.epochs})")
-    add("--lr", metavar="X", type=rate, help=f"Adam's rate at the start (default: {usual.lr})")
+    add("--lr", metavar="X", type=fraction("0.0003 or 3e-4"), help=f"Adam's rate at the start (default: {usual.lr})")
+    add("--gamma", metavar="X", type=fraction("0.99", True), help=f"the discount (default: {usual.gamma})")
+    add("--gae-lambda", metavar="X", type=fraction("0.95", True), help=f"GAE's λ (default: {usual.gae_lambda})")
+    add("--clip", metavar="X", type=fraction("0.2"), help=f"how far a ratio may move (default: {usual.clip})")
+    add("--entropy", metavar="X", type=fraction("0.01", True), help=f"the bonus's weight (default: {usual.entropy})")
     add("--hidden", metavar="N", nargs="+", action=Widths, help="the layers' widths (default: 256,256,256)")
 
     add = parser.add_argument_group("collecting").add_argument
     add("--envs", metavar="N", type=count(most=1024), help="envs stepped together, in each worker (default: 1)")
+    add("--processes", metavar="N|auto", type=processes, help="processes that share the envs (default: auto)")
     add("--envpool", action=argparse.BooleanOptionalAction, help="step them with EnvPool, on every core")
     add("--workers", metavar="N", type=count(0, 256), help="worker processes (default: 0)")
     add("--act-on", choices=("cpu", "device"), default="cpu", help="where the actor collects (default: cpu)")
@@ -60,12 +68,24 @@ def run(args: argparse.Namespace) -> int:
     with RunFolder(args.out, resume=args.resume, overwrite=args.overwrite) as folder:
         saved = folder.load() if args.resume else None
         options = chosen(given, saved and saved["settings"])
-        loggers.check(Settings(**options).logger)
-        with Training(options, device, saved, act_on=args.act_on, compile_policy=args.compile) as training:
+        loggers.check((settings := Settings(**options)).logger)
+        if saved:
+            find_env(options, args.env, folder.path)
+        else:
+            find_module(settings.env)
+        collecting = {"act_on": args.act_on, "compile_policy": args.compile}
+        with Training(options, device, saved, _processes(args.processes, settings), **collecting) as training:
             _train(training, device, folder)
         folder.plot(training.settings.env, training.metrics)
     print(summary(list(episodes_of(*restore(training.state()), EPISODES, training.settings.evaluation_seed))))
     return 0
+
+
+def _processes(given: int | str | None, settings: Settings) -> int | str:
+    most = 1 if settings.workers or settings.envpool else settings.envs
+    if isinstance(given, int) and given > most:
+        raise ValueError(f"--processes {given} needs as many --envs, and neither --workers nor --envpool.")
+    return given or "auto" if most > 1 else 1
 
 
 def _train(training: Training, device: torch.device, folder: RunFolder) -> None:
@@ -86,7 +106,7 @@ def _train(training: Training, device: torch.device, folder: RunFolder) -> None:
                 while training.frames < settings.frames:
                     row = training.advance()
                     is_saved = True
-                    folder.save(training.state())
+                    folder.save(training.state(), training.is_best)
                     log(row)
                     bar.update(task, completed=training.frames, description=_headline(row), refresh=True)
     except KeyboardInterrupt:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mps_transforms import ReadyEnv, mps_ready
 
 from .. import _upstream
-from .._ppo.agent import Agent, Frames
+from .._ppo.agent import Agent
 from .._ppo.environment import check_fits, make_env
 from .._ppo.settings import Settings
 from .._transfer.trees import tensor_leaves
@@ -38,7 +38,7 @@ def trial_of(function: Callable[[], Any] | None, settings: Settings, device: tor
     """The trial of what the user's `function` makes or, without one, of `ppo`."""
     torch.manual_seed(0)
     if function is None:
-        return PPO(make_env(settings.env, device, settings.envs, stats_frames=settings.batch), device, settings)
+        return PPO(make_env(settings, device, stats_frames=settings.batch), device, settings)
     try:
         made, policy = env_and_policy(function())
         env = mps_ready(made, device=device)
@@ -62,7 +62,7 @@ class PPO:
         self._agent.learn(batch)
 
     def stepper(self, batch: TensorDictBase, rows: Tensor) -> Callable[[], Tensor]:
-        frames = Frames(*(column[rows] for column in self._agent.frames(batch)))
+        (frames,) = self._agent.frames(batch).split(rows, len(rows))
         return lambda: self._agent.step(frames).loss
 
 

@@ -20,7 +20,7 @@ from .._acting.thread_copy import ThreadCopy, needs_a_copy
 from .._lean import loop
 from .._lean.columns import Columns
 from .._lean.plan import Plan, describe, plan
-from .._lean.recording import Recordings
+from .._lean.planner import Planner
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .._transfer.devices import CPU
 from .._transfer.paths import path_of
@@ -49,7 +49,7 @@ class LocalCollector(CurrentCollector, Collector):
         self._acting_env, self._loan, self._lean = env, loan, lean
         self._obstacle = obstacle(kwargs, lean, env.transform.cast.device)
         self._undo: list[Callable[[], Any]] = []
-        self._cut_short, self._recordings = False, Recordings()
+        self._cut_short, self._planner = False, Planner()
         self._copy: ThreadCopy | None = None  # Once it collects in the background.
         self._updated_copy: Callable[[], Any] | None = None
         _limit_episodes(env, kwargs.pop("max_frames_per_traj", None))
@@ -145,12 +145,10 @@ class LocalCollector(CurrentCollector, Collector):
             self._revisions = revisions
 
     def _plan(self) -> Plan | Unsupported:
-        return insisting(self._plan_for(self._wrapped_policy, self._recordings), self._lean)
+        return insisting(self._own_obstacle() or self._planner.plan(self._acting_env, self._wrapped_policy), self._lean)
 
-    def _plan_for(self, policy: Any, recordings: Recordings | None) -> Plan | Unsupported:
-        if not is_stock(self):
-            return Unsupported("a method of the collector has been replaced")
-        return self._obstacle or plan(self._acting_env, policy, recordings)
+    def _own_obstacle(self) -> Unsupported | None:
+        return self._obstacle if is_stock(self) else Unsupported("a method of the collector has been replaced")
 
     @torch.no_grad()
     def _lean_rollout(self, plan: Plan) -> TensorDictBase:
@@ -177,7 +175,8 @@ class LocalCollector(CurrentCollector, Collector):
         return self._maybe_set_truncated(batch if self.replay_buffer is not None else batch.refine_names(..., "time"))
 
     def path(self) -> str:
-        return describe(self._plan_for(None if isinstance(self.policy, RandomActor) else self.policy, None))
+        policy = None if isinstance(self.policy, RandomActor) else self.policy
+        return describe(self._own_obstacle() or plan(self._acting_env, policy))
 
     def _take_policy(self) -> None:
         policy, outputs = self.policy, output_keys(self.policy)

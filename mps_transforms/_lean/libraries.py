@@ -2,42 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Collection
+from types import FrameType
 from typing import Any
 
 import torch
-from tensordict.nn import composite_lp_aggregate
+from tensordict.nn import composite_lp_aggregate, skip_existing
 from torchrl.envs import exploration_type
 from torchrl.modules import recurrent_mode
 
+from .._acting.links import table_of
+
+_PYTORCHS = vars(torch), vars(torch.nn.functional), vars(torch.functional), table_of(torch.Tensor)
+
 
 class Libraries:
-    """The global modes of this moment, and what the modules that have run, and their classes, now hold."""
+    """The global modes of this moment, and what the code that has run has found in modules and classes."""
 
     def __init__(self) -> None:
-        self._modes, self._tables, self._copies = _modes(), list[Any](), list[dict[str, Any]]()
-        self._known: set[Any] = set()
-        self.add([vars(torch), vars(torch.nn.functional)])
+        self._modes = _modes()
+        self._tables: dict[int, dict[str, Any]] = {}
+        self._found: dict[tuple[int, str], Any] = {}
+        self.add([])
 
-    def add(self, modules: Iterable[dict[str, Any]]) -> None:
-        """Watch these too, each given by its globals."""
-        for module in modules:
-            if id(module) not in self._known:
-                name = module.get("__name__")
-                own = [each for each in module.values() if isinstance(each, type) and each.__module__ == name]
-                classes = {base for cls in own for base in cls.__mro__[:-1]} - self._known
-                self._known |= {id(module), *classes}
-                self._tables += (tables := [module, *map(vars, classes)])
-                self._copies += map(dict, tables)
+    def add(self, frames: Collection[FrameType]) -> None:
+        """Watch each name that the code of `frames` has or uses."""
+        names = {name for frame in frames for name in (frame.f_code.co_name, *frame.f_code.co_names)}
+        tables = [*_PYTORCHS, *(table for frame in frames for table in _tables_behind(frame))]
+        for key, table in dict(zip(map(id, tables), tables, strict=True)).items():
+            self._tables[key] = table
+            self._found |= {(key, name): table[name] for name in names & table.keys() if (key, name) not in self._found}
+        self._places = [self._tables[key] for key, _ in self._found], [name for _, name in self._found]
+        self._sizes = list(map(len, self._tables.values()))  # A subclass may gain a method that it had inherited.
 
     def hold(self) -> bool:
         """Whether no mode has been changed and nothing has been patched."""
-        try:
-            return self._modes == _modes() and self._tables == self._copies
-        except (RuntimeError, ValueError):  # An array has been replaced.
-            return False
+        is_same = all(map(operator.is_, self._found.values(), map(dict.get, *self._places)))
+        return is_same and self._modes == _modes() and self._sizes == list(map(len, self._tables.values()))
+
+
+def _tables_behind(frame: FrameType) -> list[dict[str, Any]]:
+    """Where a patch would change what `frame` does: in its module, or in its class or that of its object."""
+    code, module = frame.f_code, frame.f_globals
+    owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+    classes = [each for each in (type(owner), module.get(code.co_qualname.partition(".")[0])) if isinstance(each, type)]
+    return [module, *(table_of(base) for cls in classes for base in cls.__mro__[:-1])]
 
 
 def _modes() -> tuple[Any, ...]:
     pytorchs = torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
-    return *pytorchs, exploration_type(), recurrent_mode(), composite_lp_aggregate()
+    return *pytorchs, exploration_type(), recurrent_mode(), composite_lp_aggregate(), skip_existing()

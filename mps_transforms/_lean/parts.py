@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .recording import Recordings
+from .settings import Settings, while_unchanged
 from .values import Leaves, Values, on_values
 
 
@@ -14,17 +15,26 @@ class Parts:
 
     Attributes:
         called: The names of the parts that are called with a tensordict.
+        settings: Those of the parts that are replaced.
     """
 
     def __init__(self, records: Recordings | None) -> None:
         self._records = records
         self.called: list[str] = []
+        self.settings: list[Settings] = []
 
     def recorded(self, function: Callable[..., Leaves], owner: Any, role: str) -> Callable[..., Values]:
         """`function`, which is library code that keeps all its state in the tensors of `owner`."""
         if self._records is None:
             return on_values(function)
         return self._records.of(function, owner, role, getattr(owner, "lock", None))
+
+    def replaced(
+        self, settings: Settings, quick: Callable[..., Values], stock: Callable[..., Values]
+    ) -> Callable[..., Values]:
+        """`quick` in the place of `stock`, as long as `settings` hold."""
+        self.settings.append(settings)
+        return while_unchanged(settings, quick, stock)
 
     def as_it_is(self, function: Callable[..., Leaves], name: str) -> Callable[..., Values]:
         """`function`, which may do anything."""

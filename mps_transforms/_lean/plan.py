@@ -21,18 +21,18 @@ from .values import Unsupported
 
 
 class Plan(NamedTuple):
-    """It holds the settings of the moment, so each batch has a new one."""
+    """What to call for each step. It holds the settings of its moment."""
 
     env: Advance
     policy: Step
-    called: list[str]
+    parts: Parts
 
 
 def plan(env: EnvBase, policy: Any, recordings: Recordings | None = None) -> Plan | Unsupported:
     """How to take a batch with `policy`. It steps and changes nothing."""
     records = recordings if is_stock_pytorch() else None
     if records is not None:
-        records.start_batch()
+        records.start_plan()
     if (obstacle := _without_columns(env)) is not None:
         return obstacle
     try:
@@ -40,14 +40,15 @@ def plan(env: EnvBase, policy: Any, recordings: Recordings | None = None) -> Pla
     except Unsupported as doubt:
         advance, parts = Whole(env), Parts(records)
         parts.called.append(f"the whole env, because {doubt}")
-    return Plan(advance, step_of(policy, env.batch_size, parts), list(dict.fromkeys(parts.called)))
+    return Plan(advance, step_of(policy, env.batch_size, parts), parts)
 
 
 def describe(found: Plan | Unsupported) -> str:
     """Which path is taken, and why."""
     if isinstance(found, Unsupported):
         return f"TorchRL's loop, not the lean path, because {found}"
-    return "the lean path" + (f", which calls these as they are: {'; '.join(found.called)}" if found.called else "")
+    called = "; ".join(dict.fromkeys(found.parts.called))
+    return "the lean path" + (called and f", which calls these as they are: {called}")
 
 
 def _source_of(env: EnvBase, parts: Parts) -> Source:

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import re
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Self
 
 import torch
@@ -38,10 +39,15 @@ class Recordings:
         self._earlier: list[tuple[Any, str, Recorded]] = []
         self._current: list[tuple[Any, str, Recorded]] = []
 
-    def start_batch(self) -> None:
+    def start_plan(self) -> None:
         self._earlier, self._current = self._current, []
         if not self.libraries.hold():
             self.libraries, self._earlier = Libraries(), []
+
+    def doubt(self) -> None:
+        """Have each look at its owner and its data again."""
+        for _, _, recorded in self._current:
+            recorded.doubted()
 
     def of(self, function: Callable[..., Leaves], owner: Any, role: str, lock: Any = None) -> Recorded:
         """`function`, which is what `owner` does in `role`."""
@@ -59,14 +65,10 @@ class Recordings:
             nonlocal known
             if (layout := layout_of(result := function(*given))) != known:
                 known = layout
-                for _, _, recorded in self._current:
-                    recorded.doubted()
+                self.doubt()
             return result
 
         return watched
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(self), ()
 
 
 class Recorded:
@@ -102,20 +104,22 @@ class Recorded:
         self._made, layouts = None, list(map(layout_of, given))
         # A tensor under two keys would leave it open which of them is read.
         inputs = [{key: v.detach() if type(v) is Tensor else v for key, v in to_leaves(each).items()} for each in given]
-        modules: dict[int, dict[str, Any]] = {}
-        watch = watching_calls(lambda frame: modules.__setitem__(id(frame.f_globals), frame.f_globals))
+        frames: dict[Any, FrameType] = {}  # One for each function that has run.
+        watch = watching_calls(lambda frame: frames.__setitem__(frame.f_code, frame))
         with _no_collection(), _Recorder() as recorder, watch:
             result = self._function(*inputs)
         self._current = stock = on_values(self._function)
-        settings, is_stock = Settings(self._owner), not any(is_users(m.get("__name__", "")) for m in modules.values())
+        settings = Settings(self._owner)
+        is_stock = not any(map(is_users, {frame.f_globals.get("__name__", "") for frame in frames.values()}))
         if is_stock and not _decides_by_data(recorder.calls, inputs):
             decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in settings.tensors]
             replay = all(map(fits_numpy, decisive)) and _replay(recorder.calls, inputs, result, settings.tensors)
             if replay:
                 self._current = while_unchanged(settings.with_values_of(decisive), _holding(self._lock, replay), stock)
                 if self._libraries is not None:
-                    self._libraries.add(modules.values())
+                    self._libraries.add(frames.values())
         self._made = settings, layouts, self._current
+        frames.clear()  # They lead back to this one.
         return to_values(result)
 
 

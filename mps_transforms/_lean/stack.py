@@ -18,7 +18,7 @@ from .._transfer.users_code import is_stock, is_users
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.norm import OUTLIER, ObservationNorm
 from .parts import Parts
-from .settings import Settings, while_unchanged
+from .settings import Settings
 from .values import (
     Leaves,
     Unsupported,
@@ -76,7 +76,7 @@ class Stack:
         self._unknown = [each for each in transforms if not _is_known(each)]
         for transform in transforms:
             _check(transform)
-        readers = [each for each in self._unknown if _defines(each, "step") or _inverts(each)]
+        readers = [each for each in self._unknown if _defines(each, "step") or each.in_keys_inv]
         self.takes_input = source.takes_input or bool(readers)
         self._inverses = [inverse for each in reversed(transforms) if (inverse := self._inverse(each))]
         self._steps = [self._stage(each, "step") for each in transforms]
@@ -107,13 +107,13 @@ class Stack:
         if isinstance(transform, ObservationNorm):
             settings = Settings(transform, [transform.tally, transform.latest])
             quick, stock = _normalising(transform, role == "reset"), on_values(self._method(transform, role))
-            return while_unchanged(settings.with_values_of([transform.standard_normal]), quick, stock)
+            return self._parts.replaced(settings.with_values_of([transform.standard_normal]), quick, stock)
         return self._lean(transform, role)
 
     def _inverse(self, transform: Transform) -> Callable[[Values], Values] | None:
         if not isinstance(transform, DeviceCast):
             make = self._called if transform in self._unknown else self._lean
-            return make(transform, "inverse") if _inverts(transform) else None
+            return make(transform, "inverse") if transform.in_keys_inv else None
         return _widening(transform, self.takes_input)
 
     def _method(self, transform: Transform, role: str) -> Callable[..., Leaves]:
@@ -163,20 +163,18 @@ def _defines(transform: Transform, role: str) -> bool:
     return (method := getattr(type(transform), name)) is not _BASE[name] or name in vars(transform) or is_users(method)
 
 
-def _inverts(transform: Transform) -> bool:
-    return bool(transform.in_keys_inv) or (type(transform) not in KNOWN and _defines(transform, "inverse"))
-
-
 def _check(transform: Transform) -> None:
     if isinstance(transform, DeviceCast):
         is_plain = _is_known(transform)
     elif type(transform) is envs.TensorDictPrimer and is_stock(transform):
         is_plain = not transform.call_before_env_reset
-    else:
-        inverts_resets = transform.enable_inv_on_reset and type(transform) not in KNOWN and _inverts(transform)
-        is_plain = not (inverts_resets or any(_defines(transform, name) for name in _upstream.AROUND_STEPS))
+    else:  # An inverse of its own may hold members still, or step the simulator.
+        is_doubtful = _defines(transform, "inverse") or (transform.enable_inv_on_reset and transform.in_keys_inv)
+        is_plain = _is_known(transform) or not (
+            is_doubtful or any(_defines(transform, name) for name in _upstream.AROUND_STEPS)
+        )
     if not is_plain:
-        raise Unsupported(f"the transform {type(transform).__name__} acts before a reset or between steps")
+        raise Unsupported(f"the transform {type(transform).__name__} acts before a step or a reset")
 
 
 def _narrowing(cast: DeviceCast, is_all_read: bool, copies: bool) -> Stage:

@@ -36,7 +36,7 @@ from torchrl.modules.models.utils import SquashDims
 from .. import _upstream
 from .._transfer.users_code import is_stock
 from .parts import Parts
-from .settings import Settings, while_unchanged
+from .settings import Settings
 from .values import Leaves, Values, as_leaf, as_value, leaves_of, on_values, tensordict_of
 
 Step = Callable[[Values], Values]
@@ -58,12 +58,12 @@ def step_of(policy: Any, shape: torch.Size, parts: Parts) -> Step:
     if _is_sequence(policy):
         members = _upstream.parts_of(policy)
         in_turn = functools.partial(_in_turn, [step_of(member, shape, parts) for member in members])
-        return while_unchanged(Settings(policy, members), in_turn, on_values(whole))
+        return parts.replaced(Settings(policy, members), in_turn, on_values(whole))
     if type(policy).forward is TensorDictModule.forward and _upstream.calls_by_position(policy):
         if _is_pure_network(policy.module):
             return parts.recorded(whole, policy, "policy")
         direct = _Wrapper(policy, on_values(whole), shape)
-        return while_unchanged(Settings(policy, [policy.module]), direct, on_values(whole))
+        return parts.replaced(Settings(policy, [policy.module]), direct, on_values(whole))
     return parts.recorded(whole, policy, "policy") if _is_pure(policy) else parts.as_it_is(whole, name)
 
 

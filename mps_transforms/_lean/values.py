@@ -90,10 +90,11 @@ def copied(value: Any) -> Any:
 def stack(column: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
     """`np.stack`, also for what is no array."""
     if set(map(type, column)) == {np.ndarray} and (out is None or type(out) is np.ndarray):
-        stacked = np.moveaxis(np.array(column), 0, axis)  # Several times as fast as np.stack, for many small rows.
+        stacked = np.array(column) if len(column) > 1 else column[0][None]  # For small rows, np.stack is far slower.
+        stacked = np.moveaxis(stacked, 0, axis) if axis else stacked
         if out is not None:
             np.copyto(out, stacked)
-        return np.ascontiguousarray(stacked) if out is None else out
+        return stacked.copy() if out is None else out
     return as_value(torch.stack(list(map(as_leaf, column)), axis, **{} if out is None else {"out": as_leaf(out)}))
 
 

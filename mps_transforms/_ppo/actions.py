@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import torch
+from tensordict import NestedKey
 from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import softplus
@@ -34,8 +35,8 @@ class Continuous:
             return nn.Sequential(MLP(features, size, num_cells=hidden), AddStateIndependentNormalScale(size))
         return nn.Sequential(MLP(features, 2 * size, num_cells=hidden), NormalParamExtractor())
 
-    def actor(self, net: nn.Module) -> TensorDictModuleBase:
-        return _sampling(net, ["loc", "scale"], TanhNormal, {"low": self._low, "high": self._high})
+    def actor(self, net: nn.Module, inputs: list[NestedKey]) -> TensorDictModuleBase:
+        return _sampling(net, inputs, ["loc", "scale"], TanhNormal, {"low": self._low, "high": self._high})
 
     def likeliest(self, outputs: tuple[Tensor, Tensor]) -> Tensor:
         loc = outputs[0]
@@ -56,19 +57,21 @@ class Continuous:
 
 
 class Discrete:
-    """One choice, from a `OneHotCategorical`."""
+    """One choice, or several at once, each as a one-hot part of the action."""
 
     def __init__(self, spec: OneHot) -> None:
-        self._choices = spec.shape[-1]
+        self._sizes = list(map(int, getattr(spec, "nvec", spec.shape)))
 
     def network(self, features: int, settings: Settings) -> nn.Module:
-        return MLP(features, self._choices, num_cells=list(settings.hidden))
+        return MLP(features, sum(self._sizes), num_cells=list(settings.hidden))
 
-    def actor(self, net: nn.Module) -> TensorDictModuleBase:
-        return _sampling(net, ["logits"], OneHotCategorical, {})
+    def actor(self, net: nn.Module, inputs: list[NestedKey]) -> TensorDictModuleBase:
+        if len(self._sizes) == 1:
+            return _sampling(net, inputs, ["logits"], OneHotCategorical, {})
+        return _sampling(net, inputs, ["logits"], Choices, {"sizes": self._sizes})
 
     def likeliest(self, logits: Tensor) -> Tensor:
-        return (logits.argmax(-1, keepdim=True) == torch.arange(self._choices, device=logits.device)).long()
+        return Choices(logits, self._sizes).mode
 
     def prepare(self, action: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         """What `judge` takes for `action`, and `log_prob`."""
@@ -76,8 +79,30 @@ class Discrete:
 
     def judge(self, logits: Tensor, one_hot: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of each action, and the mean entropy."""
-        log_probs = logits.log_softmax(-1)
+        log_probs = Choices(logits, self._sizes).log_probs()
         return (log_probs * one_hot).sum(-1), -(log_probs * log_probs.exp()).sum(-1).mean()
+
+
+class Choices(torch.distributions.Distribution):
+    """Independent choices, whose logits lie side by side in parts of these `sizes`."""
+
+    def __init__(self, logits: Tensor, sizes: list[int]) -> None:
+        super().__init__(logits.shape[:-1], logits.shape[-1:], validate_args=False)
+        self._parts = logits.split(sizes, -1) if len(sizes) > 1 else [logits]
+
+    def log_probs(self) -> Tensor:
+        return _side_by_side([part.log_softmax(-1) for part in self._parts])
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return (self.log_probs() * value).sum(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return _side_by_side([OneHotCategorical(logits=part).sample(sample_shape) for part in self._parts])
+
+    @property
+    def mode(self) -> Tensor:
+        parts = [each.argmax(-1, True) == torch.arange(each.shape[-1], device=each.device) for each in self._parts]
+        return _side_by_side(parts).long()
 
 
 Actions = Continuous | Discrete
@@ -87,8 +112,14 @@ def actions_of(spec: TensorSpec, device: torch.device) -> Actions:
     return Discrete(spec) if isinstance(spec, OneHot) else Continuous(spec, device)
 
 
-def _sampling(net: nn.Module, keys: list[str], kind: type, options: dict[str, Any]) -> TensorDictModuleBase:
-    module = TensorDictModule(net, ["observation"], keys)
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def _sampling(
+    net: nn.Module, inputs: list[NestedKey], keys: list[str], kind: type, options: dict[str, Any]
+) -> TensorDictModuleBase:
+    module = TensorDictModule(net, inputs, keys)
     return ProbabilisticActor(module, keys, distribution_class=kind, distribution_kwargs=options, return_log_prob=True)
 
 

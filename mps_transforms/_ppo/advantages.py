@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from mps_transforms import SafeDeviceCast
 
-GAMMA = 0.99
-LAMBDA = 0.95
+from .settings import Settings
 
-_HORIZON = math.log(1e-9, GAMMA * LAMBDA)  # In steps. What lies beyond is lost in float32's rounding.
+_AT_ONCE = 2**24  # Numbers that the critic is given in one call. As floats, a batch of images is large.
 
 
 class Advantages:
     """Reads where the episodes of `batch` end, which is one wait. It can then estimate for any number of critics."""
 
-    def __init__(self, batch: TensorDictBase) -> None:
+    def __init__(self, batch: TensorDictBase, inputs: Sequence[NestedKey], settings: Settings) -> None:
+        fading = settings.gamma * settings.gae_lambda
+        self._horizon = math.log(1e-9, fading) if 0 < fading < 1 else math.inf  # Beyond it, float32 rounds all away.
         ends = SafeDeviceCast("cpu")(batch["next"].select("done", "terminated"))
         done, terminated = (ends[key].squeeze(-1) for key in ("done", "terminated"))
         last = torch.arange(done.shape[-1]) == done.shape[-1] - 1
@@ -32,23 +33,30 @@ class Advantages:
         layout = TensorDict(
             cuts=torch.cat([cuts, cuts.new_zeros(padding)]),
             following=following.view(done.shape),
-            discount=GAMMA * ~terminated,
-            decay=GAMMA * LAMBDA * ~(done | last),
+            discount=settings.gamma * ~terminated,
+            decay=fading * ~(done | last),
         )
         self._layout = SafeDeviceCast(batch.device)(layout)
-        states, next_states = (batch[key].flatten(0, -2) for key in ("observation", ("next", "observation")))
-        self._states = torch.cat([states, next_states[self._layout["cuts"]]])
+        pairs = zip(rows_of(batch, inputs), rows_of(batch["next"], inputs), strict=True)
+        states = [torch.cat([now, after[self._layout["cuts"]]]) for now, after in pairs]
+        rows = max(1, _AT_ONCE // sum(each[0].numel() for each in states))
+        self._states = list(zip(*(each.split(rows) for each in states), strict=True))
         self._rewards = batch["next", "reward"].squeeze(-1)
 
     @torch.no_grad()
-    def estimate(self, critic: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def estimate(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
         """For each frame, its standardised advantage, and as a column the critic's target."""
-        layout, every_value = self._layout, critic(self._states).flatten()
+        layout, every_value = self._layout, torch.cat([critic(*each) for each in self._states]).flatten()
         values = every_value[: self._rewards.numel()].view(self._rewards.shape)
         advantages = self._rewards.addcmul(layout["discount"], every_value[layout["following"]]) - values
         decay, span = layout["decay"], 1
-        while span < min(values.shape[-1], _HORIZON):  # Each pass doubles the steps that are summed.
+        while span < min(values.shape[-1], self._horizon):  # Each pass doubles the steps that are summed.
             advantages = advantages.addcmul(decay, advantages.roll(-span, -1))
             decay, span = decay * decay.roll(-span, -1), 2 * span
         std, mean = torch.std_mean(advantages)
         return ((advantages - mean) / std.clamp_min(1e-4)).flatten(), (advantages + values).reshape(-1, 1)
+
+
+def rows_of(batch: TensorDictBase, keys: Sequence[NestedKey]) -> list[Tensor]:
+    """The entries at `keys`, with a row for each frame."""
+    return [batch[key].flatten(0, batch.ndim - 1) for key in keys]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,22 +14,25 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP, RunningValueNorm
 
 from .actions import actions_of
-from .advantages import Advantages
+from .advantages import Advantages, rows_of
+from .encoders import encoded, inputs_of
 from .optimizer import FlatAdam
 from .settings import Settings
-
-CLIP = 0.2
-ENTROPY_WEIGHT = 1e-4
 
 
 class Frames(NamedTuple):
     """What the loss reads, with a row for each frame."""
 
-    observation: Tensor
+    observations: Sequence[Tensor]
     action: Tensor
     log_prob: Tensor
     advantage: Tensor
     target: Tensor
+
+    def split(self, rows: Tensor, size: int) -> list[Frames]:
+        """These `rows`, in minibatches."""
+        parts = zip(*(column[rows].split(size) for column in (*self[1:], *self.observations)), strict=True)
+        return [Frames(each[4:], *each[:4]) for each in parts]
 
 
 class Terms(NamedTuple):
@@ -44,34 +48,33 @@ class Agent:
     """The networks for `env`, on `device`."""
 
     def __init__(self, env: EnvBase, device: torch.device, settings: Settings) -> None:
-        features = env.observation_spec["observation"].shape[-1]
         self.settings, self.actions = settings, actions_of(env.action_spec_unbatched, device)
-        self.net = self.actions.network(features, settings).to(device)
-        self.critic = MLP(features, 1, num_cells=list(settings.hidden)).to(device)
-        self.actor = self.actions.actor(self.net)
+        self.inputs, specs = list(inputs := inputs_of(env)), inputs.values()
+        self.net = encoded(specs, lambda features: self.actions.network(features, settings)).to(device)
+        self.critic = encoded(specs, lambda features: MLP(features, 1, num_cells=list(settings.hidden))).to(device)
+        self.actor = self.actions.actor(self.net, self.inputs)
         self.returns = RunningValueNorm(device=device) if settings.is_wide else None
         self.optimizer = FlatAdam([*self.net.parameters(), *self.critic.parameters()], settings.lr)
 
     def learn(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Train on one batch, `progress` of the way through the run. The figures are those of the last epoch."""
         self.optimizer.set_rate(self.settings.lr * (1 + math.cos(math.pi * progress)) / 2)
-        advantages, size = Advantages(batch), min(self.settings.minibatch, batch.numel())
+        advantages, size = Advantages(batch, self.inputs, self.settings), min(self.settings.minibatch, batch.numel())
         for epoch in range(self.settings.epochs):
             if epoch == 0 or not self.settings.is_wide:
                 frames = self.frames(batch, advantages)
             order = torch.randperm(batch.numel(), device=batch.device)[: batch.numel() // size * size]
-            minibatches = zip(*(column[order].split(size) for column in frames), strict=True)
-            steps = [self.step(Frames(*minibatch)) for minibatch in minibatches]
-        return _summary(Terms(*map(torch.stack, zip(*steps, strict=True))))
+            steps = list(map(self.step, frames.split(order, size)))
+        return _summary(Terms(*map(torch.stack, zip(*steps, strict=True))), self.settings.clip)
 
     def frames(self, batch: TensorDictBase, advantages: Advantages | None = None) -> Frames:
         """`batch` as the loss reads it, with advantages by the current critic."""
-        advantage, target = (advantages or Advantages(batch)).estimate(self._value)
+        advantage, target = (advantages or Advantages(batch, self.inputs, self.settings)).estimate(self._value)
         if self.returns is not None:
             self.returns.update(target)
             target = self.returns.normalize(target)
         taken = self.actions.prepare(batch["action"].flatten(0, -2), batch[self.actor.log_prob_keys[0]].flatten())
-        return Frames(batch["observation"].flatten(0, -2), *taken, advantage, target)
+        return Frames(rows_of(batch, self.inputs), *taken, advantage, target)
 
     def step(self, frames: Frames) -> Terms:
         """One update."""
@@ -81,14 +84,16 @@ class Agent:
 
     def terms(self, frames: Frames) -> Terms:
         """The values and gradients of TorchRL's `ClipPPOLoss`."""
-        log_prob, entropy = self.actions.judge(self.net(frames.observation), frames.action)
+        log_prob, entropy = self.actions.judge(self.net(*frames.observations), frames.action)
         log_ratio, advantage = log_prob - frames.log_prob, frames.advantage
-        gain = (log_ratio.exp() * advantage).clamp(max=advantage.add(advantage.abs(), alpha=CLIP))
-        value_loss = smooth_l1_loss(self.critic(frames.observation), frames.target, reduction="none").mean()
-        return Terms((value_loss - gain.mean()).sub(entropy, alpha=ENTROPY_WEIGHT), entropy, value_loss, log_ratio)
+        gain = (log_ratio.exp() * advantage).clamp(max=advantage.add(advantage.abs(), alpha=self.settings.clip))
+        value_loss = smooth_l1_loss(self.critic(*frames.observations), frames.target, reduction="none").mean()
+        return Terms(
+            (value_loss - gain.mean()).sub(entropy, alpha=self.settings.entropy), entropy, value_loss, log_ratio
+        )
 
-    def _value(self, observations: Tensor) -> Tensor:
-        values = self.critic(observations)
+    def _value(self, *observations: Tensor) -> Tensor:
+        values = self.critic(*observations)
         return values if self.returns is None else self.returns.denormalize(values)
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,12 +108,12 @@ class Agent:
         return parts if self.returns is None else parts | {"returns": self.returns}
 
 
-def _summary(steps: Terms) -> dict[str, float]:
+def _summary(steps: Terms, clip: float) -> dict[str, float]:
     change = steps.log_ratio.exp() - 1
     figures = {
         "loss": steps.loss[-1],
         "kl": (change - steps.log_ratio).mean(),
-        "clip_fraction": (change.abs() > CLIP).float().mean(),
+        "clip_fraction": (change.abs() > clip).float().mean(),
         "entropy": steps.entropy.mean(),
         "value_loss": steps.value_loss.mean(),
     }

@@ -12,14 +12,13 @@ import torch
 
 from .settings import Settings
 
-FILE = "checkpoint.pt"
+FILE, BEST = "checkpoint.pt", "best.pt"
 FORMAT = "mps-transforms ppo"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ENTRIES = {
     "settings": dict,
     "frames": int,
-    "metrics": list,
     "env": dict,
     "actor": dict,
     "critic": dict,
@@ -28,8 +27,9 @@ _ENTRIES = {
 
 
 def encode(state: dict[str, Any]) -> bytes:
-    """The file for `state`."""
-    torch.save({"format": FORMAT, "format_version": FORMAT_VERSION} | state, file := io.BytesIO())
+    """The file for `state`, less its metrics, which grow with the run."""
+    kept = {name: value for name, value in state.items() if name != "metrics"}
+    torch.save(kept | {"format": FORMAT, "format_version": FORMAT_VERSION}, file := io.BytesIO())
     return file.getvalue()
 
 
@@ -53,9 +53,15 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, which is newer than this release's {FORMAT_VERSION}. "
             "Upgrade mps-transforms."
         )
-    for name, kind in _ENTRIES.items():
+    for name, kind in (_ENTRIES | ({"metrics": list} if version == 1 else {})).items():
         if not isinstance(state.get(name), kind):
             raise ValueError(f"{path} is damaged: it has no '{name}'. {advice}")
     if unknown := sorted(state["settings"].keys() - dataclasses.asdict(Settings()).keys()):
         raise ValueError(f"{path} has the settings {unknown}, which this release lacks. Upgrade mps-transforms.")
+    usual = Settings()
+    for name in ("env", "env_args"):
+        if not isinstance(state["settings"].get(name, value := getattr(usual, name)), type(value)):
+            raise ValueError(f"{path} is damaged: its setting '{name}' is no {type(value).__name__}. {advice}")
+    if not all(isinstance(each, torch.Tensor) and each.isfinite().all() for each in state["actor"].values()):
+        raise ValueError(f"{path} is damaged: its actor has weights that are NaN or infinite. {advice}")
     return state

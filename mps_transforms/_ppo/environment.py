@@ -6,61 +6,73 @@ import functools
 from typing import Any
 
 import torch
-from torchrl.data import Bounded, OneHot
+from torchrl.data import Bounded, MultiOneHot, OneHot
 from torchrl.envs import DTypeCastTransform, RewardSum
 
 from mps_transforms import ReadyEnv, mps_ready
 
+from .encoders import inputs_of, is_image
+from .settings import Settings
+from .tasks import make_task
+
 STATS_FRAMES = 1000
 
 
-def make_env(
-    name: str,
-    device: torch.device,
-    count: int = 1,
-    seed: int | None = 0,
-    stats_frames: int = STATS_FRAMES,
-    envpool: bool = False,
-    render_mode: str | None = None,
-    stats: Any = "fixed",
-) -> ReadyEnv:
-    """`count` copies of a Gymnasium env, normalised, with each episode's return."""
-    import gymnasium
+def make_env(settings: Settings, device: torch.device, processes: Any = 1, **statistics: Any) -> ReadyEnv:
+    """The envs that a run trains on, normalised, with each episode's return. `statistics` go to `mps_ready`."""
+    env = _single(settings, device)
+    if settings.envpool:
+        env = _pooled(settings, env)
+    elif settings.envs > 1:
+        task = functools.partial(make_task, settings.env, settings.env_args)
+        env = mps_ready(task, device=device, num_envs=settings.envs, processes=processes)
+    env.set_seed(settings.seed)
+    return _normalised(env, **{"stats_frames": STATS_FRAMES} | statistics)
 
-    from .._builder.spaces import readable
 
-    name = name.strip()
-    env = mps_ready(name, device=device)
-    check_fits(env, name)
-    if envpool:
-        shape = env.observation_spec["observation"].shape
-        env = mps_ready(functools.partial(_pool, name, count), device=device)
-        if (pooled := env.observation_spec_unbatched["observation"].shape) != shape:
-            raise ValueError(
-                f"EnvPool's {name} observes {pooled.numel()} numbers and Gymnasium's {shape.numel()}, so the agent "
-                "couldn't be evaluated or played. Leave --envpool out."
-            )
-    elif count > 1:
-        env = mps_ready(gymnasium.make_vec(name, count, "sync", wrappers=[readable]), device=device)
-    elif render_mode is not None:
-        if render_mode not in env.metadata.get("render_modes", ()):
-            raise ValueError(f"{name} draws no pictures: it has no render mode {render_mode!r}. Leave --video out.")
-        env = mps_ready(gymnasium.make(name, render_mode=render_mode), device=device)
-    transforms, dtype = [RewardSum()], env.observation_spec["observation"].dtype
-    if not dtype.is_floating_point:
-        transforms.append(DTypeCastTransform(dtype, torch.float32, in_keys=["observation"]))
-    if seed is not None:
-        env.set_seed(seed)
-    return mps_ready(env, *transforms, device=device, normalize=True, stats_frames=stats_frames, stats=stats)
+def make_test_env(settings: Settings, device: torch.device, draws: bool = False, **statistics: Any) -> ReadyEnv:
+    """One env to evaluate on."""
+    env = _single(settings, device)
+    if draws:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise ValueError(f"{settings.env} draws no pictures: it has no render mode 'rgb_array'. Leave --video out.")
+        env = mps_ready(make_task(settings.env, {**settings.env_args, "render_mode": "rgb_array"}), device=device)
+    return _normalised(env, **statistics)
 
 
 def check_fits(env: ReadyEnv, name: str) -> None:
     """Refuse an env for which PPO's networks aren't made."""
-    observation, action = env.observation_spec_unbatched.get("observation", None), env.action_spec_unbatched
-    if observation is None or hasattr(observation, "keys") or observation.ndim != 1:
-        raise ValueError(f"{name}'s observation isn't one vector, and this program's networks need one. Try Hopper-v5.")
-    if not isinstance(action, Bounded | OneHot) or action.ndim != 1:
-        raise ValueError(f"{name}'s action is neither a bounded vector nor one choice. Try Hopper-v5 or CartPole-v1.")
+    for key, spec in inputs_of(env).items():
+        if spec.dtype is None or -1 in spec.shape:
+            raise ValueError(f"{name}'s {key!r} is text or varies in size. Leave it out, with FilterObservation.")
+    if not isinstance(action := env.action_spec_unbatched, Bounded | OneHot | MultiOneHot) or action.ndim != 1:
+        raise ValueError(f"{name}'s action is neither a bounded vector nor choices. Try Hopper-v5 or CartPole-v1.")
+
+
+def _single(settings: Settings, device: torch.device) -> ReadyEnv:
+    check_fits(env := mps_ready(make_task(settings.env, settings.env_args), device=device), settings.env)
+    return env
+
+
+def _normalised(env: ReadyEnv, **statistics: Any) -> ReadyEnv:
+    inputs, transforms = inputs_of(env), [RewardSum()]
+    keys = [key for key, spec in inputs.items() if spec.dtype.is_floating_point and not is_image(spec)]
+    if not keys and list(inputs) == ["observation"] and (spec := inputs["observation"]).ndim == 1:
+        transforms.append(DTypeCastTransform(spec.dtype, torch.float32, in_keys=(keys := ["observation"])))
+    return mps_ready(env, *transforms, **{"normalize": keys} | statistics if keys else {})
+
+
+def _pooled(settings: Settings, single: ReadyEnv) -> ReadyEnv:
+    if settings.env_args:
+        raise ValueError("EnvPool's envs take other arguments than Gymnasium's. Leave --envpool or --env-arg out.")
+    env = mps_ready(functools.partial(_pool, settings.env.strip(), settings.envs), device=single.device)
+    pooled, own = ({key: tuple(spec.shape) for key, spec in inputs_of(each).items()} for each in (env, single))
+    if pooled != own:
+        raise ValueError(
+            f"EnvPool's {settings.env} observes {pooled} and Gymnasium's {own}, so the agent "
+            "couldn't be evaluated or played. Leave --envpool out."
+        )
+    return env
 
 
 def _pool(name: str, count: int) -> Any:

@@ -1,11 +1,11 @@
-"""The files of a `ppo` run. Each is replaced whole, so a kill or a full disk leaves the last good one."""
+"""The files of a `ppo` run. Each is replaced whole or added to, so a kill or a full disk leaves the last good one."""
 
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
+import dataclasses
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -14,15 +14,11 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from . import checkpoint
+from . import checkpoint, metrics
+from .settings import Settings
 
-COLUMNS = (
-    *("frames", "mean_return", "episodes", "loss", "frames_per_second", "collect_seconds", "learn_seconds"),
-    *("kl", "clip_fraction", "entropy", "value_loss"),
-)
-
-_METRICS, _CURVE = "metrics.csv", "curve.png"
-_FILES = (checkpoint.FILE, _METRICS, _CURVE)
+_METRICS, _CURVE, _SETTINGS = "metrics.csv", "curve.png", "settings.json"
+_FILES = (checkpoint.FILE, checkpoint.BEST, _METRICS, _CURVE, _SETTINGS)
 _LOCK = ".lock"
 
 
@@ -37,6 +33,8 @@ class RunFolder:
         self._any_free_one = path is None and not self._may_hold_a_run
         self.path = _latest_run() if path is None else path.expanduser()
         self._lock: FileLock | None = None
+        self._resumes = resume
+        self._rows: int | None = None  # How many this run has in its metrics.csv.
         if not self._any_free_one:
             self._check()
 
@@ -85,30 +83,41 @@ class RunFolder:
         if not self.checkpoint.is_file():
             raise ValueError(f"There is no {self.checkpoint} to resume. Check --out, or leave --resume out.")
         self.claim()
-        return checkpoint.read(self.checkpoint)
+        saved = checkpoint.read(self.checkpoint)
+        return saved if "metrics" in saved else saved | {"metrics": metrics.read(self.path / _METRICS, saved["frames"])}
 
-    def save(self, state: dict[str, Any]) -> None:
-        """Write the checkpoint and the metrics, and remove the curve of earlier ones."""
-        writer = csv.DictWriter(table := io.StringIO(), COLUMNS, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(state["metrics"])
-        self._write(checkpoint.FILE, checkpoint.encode(state))
-        with _explaining(self.path / _CURVE):
-            (self.path / _CURVE).unlink(missing_ok=True)
-        self._write(_METRICS, table.getvalue().encode())
+    def save(self, state: dict[str, Any], is_best: bool = False) -> None:
+        """Write the checkpoint and the new rows of the metrics."""
+        content, rows = checkpoint.encode(state), state["metrics"]
+        if self._rows is None:
+            self._begin(content, state)
+        if is_best:
+            self._write(checkpoint.BEST, content)
+        if self._rows is not None:  # The row goes first: one too many is dropped by `load`, and one too few is lost.
+            self._add(_METRICS, metrics.encode(rows[self._rows :], has_header=False))
+            self._write(checkpoint.FILE, content)
+        self._rows = len(rows)
 
-    def plot(self, title: str, metrics: list[dict[str, Any]]) -> None:
+    def plot(self, title: str, rows: metrics.Rows) -> None:
         """Draw the learning curve."""
-        from matplotlib.figure import Figure
+        self._write(_CURVE, metrics.curve(title, rows))
 
-        rows = [row for row in metrics if row["mean_return"] is not None]
-        figure, image = Figure(figsize=(7, 4), layout="constrained"), io.BytesIO()
-        axes = figure.add_subplot(xlabel="Frames", ylabel="Mean return of training episodes")
-        axes.set_title(f"PPO on {title}", parse_math=False)
-        axes.plot([row["frames"] for row in rows], [row["mean_return"] for row in rows], marker=".")
-        axes.grid(alpha=0.3)
-        figure.savefig(image, format="png", dpi=120)
-        self._write(_CURVE, image.getvalue())
+    def _begin(self, content: bytes, state: dict[str, Any]) -> None:
+        """Take the place of an earlier run, or of this one's earlier part, whose checkpoint may hold its metrics."""
+        files = [(checkpoint.FILE, content), (_METRICS, metrics.encode(state["metrics"], has_header=True))]
+        for name, each in reversed(files) if self._resumes else files:
+            self._write(name, each)
+        for name in (_CURVE,) if self._resumes else (_CURVE, checkpoint.BEST):
+            with _explaining(self.path / name):
+                (self.path / name).unlink(missing_ok=True)
+        settings = json.dumps(dataclasses.asdict(Settings(**state["settings"])), indent=2, ensure_ascii=False)
+        self._write(_SETTINGS, f"{settings}\n".encode())
+
+    def _add(self, name: str, content: bytes) -> None:
+        with _explaining(self.path / name), (self.path / name).open("ab") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
 
     def _write(self, name: str, content: bytes) -> None:
         target, partial = self.path / name, self.path / f".{name}.partial"

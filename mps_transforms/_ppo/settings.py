@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from .tasks import find_module
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tutorial": {},
@@ -37,6 +40,12 @@ class Settings:
     hidden: Sequence[int] = (256, 256, 256)
     envpool: bool = False
     logger: str = "none"
+    env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip: float = 0.2
+    entropy: float = 1e-4
+    eval_every: int = 0
 
     @property
     def is_wide(self) -> bool:
@@ -65,8 +74,17 @@ def chosen(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> 
     return options
 
 
+def find_env(saved: Mapping[str, Any], named: str | None, folder: Path) -> None:
+    """Make the module of a run in `folder` ready to import. The user has `named` its env, or hasn't."""
+    settings = Settings(**saved)
+    _check_continues({} if named is None else {"env": named}, settings)
+    find_module(settings.env, folder if named is None else None)
+
+
 def _check_continues(given: Mapping[str, Any], saved: Settings) -> None:
     for name in ("env", "preset", "hidden"):
         if given.get(name, kept := getattr(saved, name)) != kept:
             what = f"on {kept}" if name == "env" else f"with --{name} {str(kept).strip('(,)').replace(' ', '')}"
             raise ValueError(f"That run trained {what}. Leave --{name} out, or start a new run.")
+    if given.get("env_args", saved.env_args) != saved.env_args:
+        raise ValueError(f"That run's env had the arguments {saved.env_args}. Leave --env-arg out, or start a new run.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import time
 from typing import Any, Self
@@ -9,11 +11,13 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase
 
-from mps_transforms import SafeDeviceCast, make_collector
+from mps_transforms import ReadyEnv, SafeDeviceCast, make_collector
 
 from .._builder.state import portable
+from .._transfer.devices import CPU
 from .agent import Agent
-from .environment import STATS_FRAMES, make_env
+from .environment import STATS_FRAMES, make_env, make_test_env
+from .evaluation import EPISODES, episodes_of, likeliest_policy, mean_of
 from .settings import Settings
 
 
@@ -21,14 +25,21 @@ class Training:
     """A new run with `options`, or the `saved` one continued with them. `collecting` goes to the collector."""
 
     def __init__(
-        self, options: dict[str, Any], device: torch.device, saved: dict[str, Any] | None = None, **collecting: Any
+        self,
+        options: dict[str, Any],
+        device: torch.device,
+        saved: dict[str, Any] | None = None,
+        processes: int | str = 1,
+        **collecting: Any,
     ) -> None:
         self._options, self.settings = options, (settings := Settings(**options))
         self.frames: int = saved["frames"] if saved else 0
         self.metrics: list[dict[str, Any]] = saved["metrics"] if saved else []
+        returns = [row["eval_return"] for row in self.metrics if row.get("eval_return") is not None]
+        self._best, self.is_best, self._device = max(returns, default=-math.inf), False, device
         torch.manual_seed(seed := settings.seed + self.frames)
         stats = "running" if settings.is_wide else "fixed"
-        self.env = make_env(settings.env, device, settings.envs, seed, envpool=settings.envpool, stats=stats)
+        self.env = make_env(dataclasses.replace(settings, seed=seed), device, processes, stats=stats)
         self.agent = Agent(self.env, device, settings)
         if saved:
             self.env.load_state_dict(_with_a_count(saved["env"], self.frames + STATS_FRAMES))
@@ -51,7 +62,9 @@ class Training:
         middle = time.perf_counter()
         figures = self.agent.learn(batch, self.frames / self.settings.frames)
         if not math.isfinite(figures["loss"] + figures["kl"]):
-            raise RuntimeError(_why_not_finite(batch, figures, self.frames + batch.numel(), self.settings.env))
+            raise RuntimeError(
+                _why_not_finite(batch, figures, self.frames + batch.numel(), self.settings.env, self.agent.inputs)
+            )
         end = time.perf_counter()
 
         self.frames += batch.numel()
@@ -64,11 +77,27 @@ class Training:
             "collect_seconds": middle - start,
             "learn_seconds": end - middle,
         }
-        self.metrics.append(row | figures)
+        every = self.settings.eval_every
+        is_due = every and (self.frames % every < batch.numel() or self.frames >= self.settings.frames)
+        score = self._evaluate() if is_due else None
+        self.is_best = score is not None and score > self._best
+        self._best = score if score is not None and self.is_best else self._best
+        self.metrics.append(row | figures | {"eval_return": score})
         return self.metrics[-1]
 
+    def _evaluate(self) -> float:
+        """Seeding an env seeds PyTorch too, and training mustn't depend on how often it is evaluated."""
+        devices = [] if self._device == CPU else [self._device]
+        with torch.random.fork_rng(devices, device_type=self._device.type):
+            policy = likeliest_policy(self._test_env, self.settings, portable(self.agent.net.state_dict()))
+            return mean_of(list(episodes_of(self._test_env, policy, EPISODES, self.settings.evaluation_seed)))
+
+    @functools.cached_property
+    def _test_env(self) -> ReadyEnv:
+        return make_test_env(self.settings, CPU, stats=self.env)
+
     def state(self) -> dict[str, Any]:
-        """What a checkpoint holds, with every tensor on the CPU."""
+        """What a run saves, with every tensor on the CPU."""
         tensors = portable({"env": self.env.state_dict()} | self.agent.state_dict())
         return {"settings": self._options, "frames": self.frames, "metrics": self.metrics} | tensors
 
@@ -78,14 +107,14 @@ def _with_a_count(state: dict[str, Any], frames: int) -> dict[str, Any]:
     return {name.removesuffix("loc") + "count": torch.tensor(frames) for name in state if name.endswith(".loc")} | state
 
 
-def _why_not_finite(batch: TensorDictBase, figures: dict[str, float], frames: int, env: str) -> str:
+def _why_not_finite(batch: TensorDictBase, figures: dict[str, float], frames: int, env: str, inputs: list[Any]) -> str:
     """Blame the env if it gave NaN before it was given one, and else the learner."""
     batch = SafeDeviceCast("cpu")(batch)
-    keys: dict[str, Any] = {"an observation": "observation", "an action": "action"}
-    keys |= {"a next observation": ("next", "observation"), "a reward": ("next", "reward")}
-    faults = torch.stack([~batch[key].isfinite().all(-1) for key in keys.values()], -1)  # In the order of their making.
+    keys = [*(("an observation", key) for key in inputs), ("an action", "action")]  # In the order of their making.
+    keys += [*(("a next observation", ("next", key)) for key in inputs), ("a reward", ("next", "reward"))]
+    faults = torch.stack([~batch[key].isfinite().reshape(*batch.shape, -1).all(-1) for _, key in keys], -1)
     found = faults.reshape(-1, *faults.shape[-2:]).any(0).nonzero()
-    if len(found) and (what := list(keys)[found[0, 1]]) != "an action":
+    if len(found) and (what := keys[found[0, 1]][0]) != "an action":
         return f"{env} gave {what} that is NaN or infinite, within {frames} frames. Mend the env, and then --resume."
     return (
         f"The loss is {figures['loss']} and the KL {figures['kl']} after {frames} frames. "

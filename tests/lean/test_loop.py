@@ -43,6 +43,11 @@ class Mirror(envs.Transform):
         return data if not data["action"].is_floating_point() else data.set("action", data["action"].neg_())
 
 
+class Halve(envs.Transform):
+    def _inv_apply_transform(self, action):
+        return action.div_(2) if action.is_floating_point() else action
+
+
 class Adapter(envs.GymWrapper):
     def read_reward(self, reward):
         return super().read_reward(reward * 2)
@@ -75,6 +80,7 @@ TRANSFORMS = {
     "trail": Trail,
     "looks back": LooksBack,
     "mirror": Mirror,
+    "halve": lambda: Halve(in_keys_inv=["action"], out_keys_inv=["action"]),
     "function": lambda: lambda data: data.set("observation", data["observation"].flip(-1)),
 }
 
