@@ -1,6 +1,6 @@
 """Whole PPO runs on the CPU: `mps-transforms ppo`, and Stable-Baselines3 with the same settings.
 
-The two runs of a seed take turns, each on one thread.
+The tutorial's two runs of a seed take turns, each on one thread. Hopper's follow each other on all cores, by the clock.
 
 usage: python benchmarks/training.py [--workloads NAME ...]
 """
@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import mean
 
@@ -21,13 +22,13 @@ from mps_transforms._ppo.settings import chosen
 
 PEER = "Stable-Baselines3"
 WORKLOADS = {  # The options and the seeds.
-    "tutorial": ({}, [0, 1, 2]),
-    "Hopper": ({"env": "Hopper-v5", "preset": "wide", "frames": 50 * 4096}, [0]),
+    "tutorial": ({}, [0, 1, 2, 3]),
+    "Hopper": ({"env": "Hopper-v5", "preset": "wide", "frames": 50 * 4096}, [0, 1, 2, 3]),
 }
 
 
-def start(*command):
-    variables = os.environ | {"OMP_NUM_THREADS": "1"}
+def start(command, **variables):
+    variables = os.environ | variables
     return subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=variables)
 
 
@@ -41,13 +42,22 @@ def finish(process):
     return float(output.split()[-1]), usage.ru_utime + usage.ru_stime, memory
 
 
+def by_the_clock(command):
+    began = time.perf_counter()
+    result, _, memory = finish(start(command))
+    return result, time.perf_counter() - began, memory
+
+
 def race(options):
     with tempfile.TemporaryDirectory() as out:
         flags = [f"--{name}={value}" for name, value in (options | {"device": "cpu", "out": out}).items()]
-        runs = {
-            PEER: start("-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(chosen(options))),
-            "mps-transforms": start("-m", "mps_transforms", "ppo", *flags),
+        commands = {
+            PEER: ["-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(chosen(options))],
+            "mps-transforms": ["-m", "mps_transforms", "ppo", *flags],
         }
+        if chosen(options)["envs"] > 1:
+            return {name: by_the_clock(command) for name, command in commands.items()}
+        runs = {name: start(command, OMP_NUM_THREADS="1") for name, command in commands.items()}
         processes = [psutil.Process(process.pid) for process in runs.values()]
         take_turns(lambda: [each.pid for each in processes if each.status() != psutil.STATUS_ZOMBIE])
         return {name: finish(process) for name, process in runs.items()}

@@ -13,6 +13,7 @@ import io
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,7 @@ from torchrl.modules import MLP
 import mps_transforms
 from mps_transforms import ObservationNorm, load_policy, make_collector, mps_ready
 from mps_transforms._cli.main import main
+from mps_transforms._ppo import metrics
 
 SAVED = Path(__file__).with_name("saved")
 CHECKPOINT = gzip.decompress((SAVED / "checkpoint-1.pt.gz").read_bytes())
@@ -49,8 +51,9 @@ SIGNATURES = {
 }
 FLAGS = {
     "ppo": "--env --frames --device --seed --out --act-on --envs --workers --compile --resume --overwrite"
-    " --preset --batch --minibatch --epochs --lr --hidden --envpool --logger",
-    "play": "--episodes --video --seed",
+    " --preset --batch --minibatch --epochs --lr --hidden --envpool --logger"
+    " --env-arg --gamma --gae-lambda --clip --entropy --eval-every --processes",
+    "play": "--episodes --video --seed --export --best --env",
     "bench": "--env --envs --json --device --frames --repeats --make --hidden --minibatch",
     "check": "--device",
     "run": "-m --device",
@@ -129,14 +132,27 @@ def test_a_saved_checkpoint_opens_whole(tmp_path):
     del after["env"]["transforms.0.in_keys"]
     for name in ("env", "actor", "critic", "optimizer"):
         torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
-    assert (after["settings"], after["metrics"], after["frames"]) == (before["settings"], before["metrics"], 64)
+    rows = [{name: row[name] for name in before["metrics"][0]} for row in metrics.read(tmp_path / "metrics.csv", 64)]
+    assert (after["settings"], rows, after["frames"]) == (before["settings"], before["metrics"], 64)
 
 
 def test_a_saved_checkpoint_trains_on_and_plays(tmp_path):
     assert resume(tmp_path, CHECKPOINT, "--frames", "128") == 0
     after = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
-    assert [row["frames"] for row in after["metrics"]] == [64, 128] and after["optimizer"]["state"][15]["step"] == 20
+    assert [row["frames"] for row in metrics.read(tmp_path / "metrics.csv", 128)] == [64, 128]
+    assert after["optimizer"]["state"][15]["step"] == 20
     assert main(["play", str(tmp_path), "--episodes", "1"]) == 0
+
+
+@pytest.mark.parametrize("run", ["run-2", "run-2-images"])
+def test_a_saved_run_of_format_version_2_plays_and_trains_on(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SAVED.parent.parent / "benchmarks")
+    folder = shutil.copytree(SAVED / run, tmp_path / "run")
+    best = max(row["eval_return"] for row in metrics.read(folder / "metrics.csv", 128))
+    assert main(["play", str(folder), "--best"]) == 0 and f"episodes: {best:.1f}" in capsys.readouterr().out
+    assert main(["ppo", "--resume", "--device", NAME, "--out", str(folder), "--frames", "192"]) == 0
+    assert (folder / "metrics.csv").read_text().startswith((SAVED / run / "metrics.csv").read_text())
+    assert torch.load(folder / "checkpoint.pt")["optimizer"]["state"][0]["step"] == 3
 
 
 @pytest.mark.parametrize("run", ["saved", "new"])
@@ -188,7 +204,7 @@ def edited(**changes):
         (lambda: CHECKPOINT[:500_000] + b"\x01" + CHECKPOINT[500_001:], "damaged"),
         (lambda: b"frames,mean_return\n", "not a checkpoint"),
         (lambda: written({"weight": torch.ones(1)}), "wasn't written by"),
-        (lambda: edited(format_version=2), "newer than this release"),
+        (lambda: edited(format_version=3), "newer than this release"),
         (lambda: edited(format_version=None), "damaged"),
         (lambda: edited(actor=None), "no 'actor'"),
         (lambda: edited(extra=RunsCode()), "not a checkpoint"),

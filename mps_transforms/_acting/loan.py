@@ -138,9 +138,6 @@ class _Lent:
     def _current_devices(self) -> list[torch.device]:
         return [tensor.device for tensor in self._every_tensor]
 
-    def drop_twins(self) -> None:
-        self._tensors, self._storages, self._bytes, self._twins, self._originals = [], {}, {}, {}, {}
-
     def download(self) -> None:
         self._tensors = [(tensor, tensor.data) for tensor in self._held]  # Each with its data on the device.
         self._storages = {id(storage := data.untyped_storage()): storage for _, data in self._tensors}
@@ -148,6 +145,10 @@ class _Lent:
         self._twins = {key: torch.from_numpy(values).clone().untyped_storage() for key, values in self._bytes.items()}
         self._originals = {id(twin): self._storages[key] for key, twin in self._twins.items()}
         self._links_as_lent: Links | None = None
+
+    def drop_twins(self) -> None:
+        for held in (self._tensors, self._storages, self._bytes, self._twins, self._originals):
+            held.clear()
 
     def has_any(self, objects: Iterable[Any]) -> bool:
         return not self._known.keys().isdisjoint(map(id, objects))

@@ -149,7 +149,6 @@ def levels(root: Any, through_code: bool = False) -> Iterator[tuple[list[Any], d
                 level += referents(cls, list(fresh.values()))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_walked(cls: type, through_code: bool) -> bool:
     """Whether `levels` looks into instances of `cls`."""
     if through_code and (issubclass(cls, _WITH_CODE) or is_a_description(cls)):

@@ -25,7 +25,7 @@ class Blocks:
         self._own: Block | None = None
         self._helpers: list[Helper] = []
 
-    def step(self, actions: Sequence[Any]) -> tuple[Any, ...]:
+    def step(self, actions: Any) -> tuple[Any, ...]:
         results = self._each("step", [(actions[members.start : members.stop],) for members in self._ranges])
         return tuple(map(joined, zip(*results, strict=True)))
 

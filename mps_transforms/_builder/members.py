@@ -24,7 +24,7 @@ class Maker:
     def __init__(self, function: Callable[[], Any] | None, example: Any) -> None:
         spec = example.unwrapped.spec
         self._make = function or functools.partial(gymnasium.make, spec.id, disable_env_checker=True, **spec.kwargs)
-        self._spec = spec and gymnasium.registry.get(spec.id)
+        self._spec: Any = spec and gymnasium.registry.get(spec.id)
         if self._spec and isinstance(self._spec.entry_point, str):
             self._spec = dataclasses.replace(self._spec, entry_point=load_env_creator(self._spec.entry_point))
 

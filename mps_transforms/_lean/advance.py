@@ -99,7 +99,7 @@ class InParts:
             _upstream.check_reset(self._env, tensordict_of(request, shape), tensordict_of(to_leaves(fresh), shape))
         return fresh
 
-    def _members(self, flags: np.ndarray) -> np.ndarray:
+    def _members(self, flags: np.ndarray) -> Any:
         return flags.reshape(*self._source.shape, -1).any(-1)
 
 

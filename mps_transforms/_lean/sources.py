@@ -137,7 +137,7 @@ class Serial:
 
     def reset(self, mask: np.ndarray) -> Values:
         """A member that goes on shows its last reset again, which running statistics count as TorchRL's do."""
-        indices = mask.reshape(len(mask), -1).any(-1).nonzero()[0].tolist()
+        indices = np.flatnonzero(mask.reshape(len(mask), -1).any(-1)).tolist()
         if self._blocks is not None:
             fresh = self._adapters[0].read([self._blocks.reset(indices)], (len(indices),))
         elif adapters := self._adapters:

@@ -104,6 +104,8 @@ class Choices(torch.distributions.Distribution):
         parts = [each.argmax(-1, True) == torch.arange(each.shape[-1], device=each.device) for each in self._parts]
         return _side_by_side(parts).long()
 
+    deterministic_sample = mode
+
 
 Actions = Continuous | Discrete
 

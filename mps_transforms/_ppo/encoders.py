@@ -1,4 +1,4 @@
-"""From what an env observes to the one vector that a network takes: each image by convolutions, and the rest as it is."""
+"""From what an env observes to the vector that a network takes: an image by convolutions, and the rest as it is."""
 
 from __future__ import annotations
 

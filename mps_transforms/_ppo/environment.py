@@ -59,7 +59,7 @@ def _normalised(env: ReadyEnv, **statistics: Any) -> ReadyEnv:
     keys = [key for key, spec in inputs.items() if spec.dtype.is_floating_point and not is_image(spec)]
     if not keys and list(inputs) == ["observation"] and (spec := inputs["observation"]).ndim == 1:
         transforms.append(DTypeCastTransform(spec.dtype, torch.float32, in_keys=(keys := ["observation"])))
-    return mps_ready(env, *transforms, **{"normalize": keys} | statistics if keys else {})
+    return mps_ready(env, *transforms, device=env.device, normalize=keys or False, **statistics if keys else {})
 
 
 def _pooled(settings: Settings, single: ReadyEnv) -> ReadyEnv:

@@ -55,5 +55,5 @@ def curve(title: str, rows: Rows) -> bytes:
     return image.getvalue()
 
 
-def _number(name: str, cell: str | None) -> float | None:
+def _number(name: str, cell: str | None) -> Any:
     return None if not cell else int(cell) if name in ("frames", "episodes") else float(cell)

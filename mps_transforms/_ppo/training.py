@@ -20,6 +20,8 @@ from .environment import STATS_FRAMES, make_env, make_test_env
 from .evaluation import EPISODES, episodes_of, likeliest_policy, mean_of
 from .settings import Settings
 
+_LOWER_THE_RATE = "The checkpoint is from before. Try --resume with a lower --lr."
+
 
 class Training:
     """A new run with `options`, or the `saved` one continued with them. `collecting` goes to the collector."""
@@ -99,6 +101,8 @@ class Training:
     def state(self) -> dict[str, Any]:
         """What a run saves, with every tensor on the CPU."""
         tensors = portable({"env": self.env.state_dict()} | self.agent.state_dict())
+        if not all(each.isfinite().all() for each in tensors["actor"].values()):
+            raise RuntimeError(f"The weights are NaN or infinite after {self.frames} frames. {_LOWER_THE_RATE}")
         return {"settings": self._options, "frames": self.frames, "metrics": self.metrics} | tensors
 
 
@@ -116,7 +120,4 @@ def _why_not_finite(batch: TensorDictBase, figures: dict[str, float], frames: in
     found = faults.reshape(-1, *faults.shape[-2:]).any(0).nonzero()
     if len(found) and (what := keys[found[0, 1]][0]) != "an action":
         return f"{env} gave {what} that is NaN or infinite, within {frames} frames. Mend the env, and then --resume."
-    return (
-        f"The loss is {figures['loss']} and the KL {figures['kl']} after {frames} frames. "
-        "The checkpoint is from before. Try --resume with a lower --lr."
-    )
+    return f"The loss is {figures['loss']} and the KL {figures['kl']} after {frames} frames. {_LOWER_THE_RATE}"

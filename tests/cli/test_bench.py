@@ -11,6 +11,7 @@ from mps_transforms._cli.bench import wins_from
 from mps_transforms._cli.main import main
 
 
+@pytest.mark.processes
 def test_it_times_each_placement_and_prints_code_that_runs(tmp_path, capsys):
     arguments = ["--env", "Pendulum-v1", "--envs", "2", "--frames", "8", "--repeats", "2", "--device", NAME]
     assert main(["bench", *arguments, "--minibatch", "16", "4", "--json", str(tmp_path / "times.json")]) == 0

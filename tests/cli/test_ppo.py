@@ -16,7 +16,7 @@ from device import NAME
 from kit import ROUNDING
 
 from mps_transforms._cli.main import main
-from mps_transforms._ppo import evaluation
+from mps_transforms._ppo import evaluation, metrics
 from mps_transforms._ppo.settings import PRESETS
 from mps_transforms._ppo.training import Training
 
@@ -28,7 +28,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 def ppo(*arguments):
     try:
-        return main(["ppo", "--device", NAME, "--frames", "64", *arguments])
+        return main(["ppo", "--device", NAME, "--frames", "64", "--processes", "1", *arguments])
     except SystemExit as stop:
         return stop.code
 
@@ -45,9 +45,10 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
     rows = list(csv.DictReader(Path("runs/ppo/metrics.csv").read_text().splitlines()))
     assert [int(row["frames"]) for row in rows] == [1000, 2000, 3000, 4000]
     assert float(rows[-1]["mean_return"]) > 2 * float(rows[0]["mean_return"])
-    assert list(rows[0])[:4] == ["frames", "mean_return", "episodes", "loss"] and all(map(float, rows[0].values()))
+    assert list(rows[0])[:4] == ["frames", "mean_return", "episodes", "loss"] and rows[0].pop("eval_return") == ""
+    assert all(map(float, rows[0].values()))
     assert Path("runs/ppo/curve.png").read_bytes().startswith(b"\x89PNG")
-    assert saved()["format_version"] == 1
+    assert saved()["format_version"] == 2
 
 
 @pytest.mark.usefixtures("start_method")
@@ -81,7 +82,7 @@ def test_resume_continues_with_the_same_statistics_and_optimiser(capsys):
     assert ppo("--resume", "--frames", "128") == 0
     second = saved()
     torch.testing.assert_close(second["env"], first["env"], rtol=0, atol=0)
-    assert [row["frames"] for row in second["metrics"]] == [64, 128]
+    assert [row["frames"] for row in metrics.read(Path("runs/ppo/metrics.csv"), 128)] == [64, 128]
     assert second["optimizer"]["state"][0]["step"] == 20
     assert ppo("--resume", "--env", "CartPole-v1") == 1 and "trained on InvertedPendulum-v5" in capsys.readouterr().err
 
@@ -115,8 +116,7 @@ def test_a_missing_package_is_one_line_with_the_fix(package, option, monkeypatch
     ("arguments", "message"),
     [
         ("--env CartPol-v1", "Did you mean"),
-        ("--env Picture-v0", "isn't one vector"),
-        ("--env Blackjack-v1 --envpool", "observes 3 numbers and Gymnasium's 45"),
+        ("--env Blackjack-v1 --envpool", "(3,)} and Gymnasium's {'observation': (45,)}"),
         ("--device msp", "Unknown device 'msp'"),
         ("--frames 0", "whole number"),
         ("--frames lots", "whole number"),
@@ -139,10 +139,6 @@ def test_a_missing_package_is_one_line_with_the_fix(package, option, monkeypatch
     ],
 )
 def test_bad_input_is_one_line_and_writes_nothing(arguments, message, capsys, monkeypatch):
-    def picture():
-        return gymnasium.wrappers.ReshapeObservation(gymnasium.make("CartPole-v1"), (2, 2))
-
-    monkeypatch.setitem(gymnasium.registry, "Picture-v0", gymnasium.envs.registration.EnvSpec("Picture-v0", picture))
     monkeypatch.setitem(gymnasium.registry, "Unpooled-v0", gymnasium.spec("CartPole-v1"))
     assert ppo(*arguments.split()) in (1, 2)
     (line,) = capsys.readouterr().err.splitlines()
@@ -244,6 +240,6 @@ def test_a_nan_from_the_env_is_blamed_on_the_env(spoilt, monkeypatch, capsys):
 
 def test_a_nan_from_the_learner_is_blamed_on_the_rate(monkeypatch, capsys):
     ppo(*register(monkeypatch, 5))
-    (state := saved())["actor"]["0.0.weight"].fill_(torch.nan)
+    (state := saved())["critic"]["0.weight"].fill_(torch.nan)
     torch.save(state, "runs/ppo/checkpoint.pt")
     assert ppo("--resume", "--frames", "128") == 1 and "lower --lr" in capsys.readouterr().err

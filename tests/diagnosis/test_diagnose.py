@@ -440,7 +440,7 @@ class TestReport:
             "   Repair:",
             f"       env = mps_ready(env, device={NAME!r})",
         ]
-        assert str(diagnose(Noise(), device=NAME)).startswith("No findings.\n\nmake_collector takes TorchRL's loop")
+        assert str(diagnose(Noise(), device=NAME)).startswith("No findings.\n\nmake_collector takes the lean path")
 
     def test_html_escapes_keys_causes_repairs_and_errors(self):
         def build():

@@ -8,6 +8,7 @@ from torchrl.objectives.value import GAE
 
 from mps_transforms import SafeDeviceCast
 from mps_transforms._ppo.advantages import Advantages
+from mps_transforms._ppo.settings import Settings
 
 
 def frames(shape, rate):
@@ -20,12 +21,16 @@ def frames(shape, rate):
 
 
 @pytest.mark.parametrize("shape", [(2,), (1500,), (3, 42), (2, 3, 17)], ids=str)
-@pytest.mark.parametrize("rate", [0, 0.1, 1])
-def test_they_equal_those_of_stock_gae(shape, rate):
+@pytest.mark.parametrize(
+    ("rate", "gamma", "fading"), [(0, 0.99, 0.95), (0.1, 0.9, 0.5), (1, 0.99, 0.95), (0.1, 1, 1), (0.1, 0.5, 0)]
+)
+def test_they_equal_those_of_stock_gae(shape, rate, gamma, fading):
     batch, critic = frames(shape, rate), torch.nn.Linear(3, 1)
-    stock = GAE(gamma=0.99, lmbda=0.95, value_network=ValueOperator(critic), average_gae=True, vectorized=False)
+    stock = GAE(gamma=gamma, lmbda=fading, value_network=ValueOperator(critic), average_gae=True, vectorized=False)
     expected = stock(batch.clone()).select("advantage", "value_target").reshape(-1)
-    advantage, target = Advantages(SafeDeviceCast(DEVICE)(batch)).estimate(critic.to(DEVICE))
+    advantage, target = Advantages(
+        SafeDeviceCast(DEVICE)(batch), ["observation"], Settings(gamma=gamma, gae_lambda=fading)
+    ).estimate(critic.to(DEVICE))
     ours = on_cpu(TensorDict(advantage=advantage[:, None], value_target=target))
     torch.testing.assert_close(ours.to_dict(), expected.to_dict(), rtol=1e-4, atol=1e-4)
 
@@ -33,5 +38,7 @@ def test_they_equal_those_of_stock_gae(shape, rate):
 def test_the_critic_meets_few_shapes():
     shapes = set()
     for rate in torch.linspace(0.05, 0.3, 30):
-        Advantages(frames((4, 100), rate).to(DEVICE)).estimate(lambda states: shapes.add(states.shape) or states[:, 0])
+        Advantages(frames((4, 100), rate).to(DEVICE), ["observation"], Settings()).estimate(
+            lambda states: shapes.add(states.shape) or states[:, 0]
+        )
     assert len(shapes) <= 4

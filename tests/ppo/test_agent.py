@@ -12,7 +12,7 @@ from mps_transforms._ppo.settings import Settings
 
 
 def agent_and_batch(name, **options):
-    env = make_env(name, DEVICE, count=2, stats_frames=20)
+    env = make_env(Settings(name, envs=2), DEVICE, stats_frames=20)
     agent = Agent(env, DEVICE, Settings(**{"hidden": (16, 16, 16)} | options))
     return agent, make_collector(env, agent.actor, frames_per_batch=128).next()
 
@@ -20,11 +20,13 @@ def agent_and_batch(name, **options):
 @pytest.mark.parametrize("name", ["Pendulum-v1", "Hopper-v5", "CartPole-v1"])
 @pytest.mark.parametrize("preset", ["tutorial", "wide"])
 def test_the_loss_has_the_values_and_gradients_of_torchrls(name, preset):
-    agent, batch = agent_and_batch(name, preset=preset, lr=0.01)
+    agent, batch = agent_and_batch(name, preset=preset, lr=0.01, clip=0.15, entropy=0.02)
     agent.learn(batch)  # So that many ratios are clipped.
     frames, weights = agent.frames(batch), [*agent.net.parameters(), *agent.critic.parameters()]
     data = batch.reshape(-1).update({"advantage": frames.advantage[:, None], "value_target": frames.target})
-    stock = ClipPPOLoss(agent.actor, ValueOperator(agent.critic), entropy_coeff=1e-4, functional=False)
+    stock = ClipPPOLoss(
+        agent.actor, ValueOperator(agent.critic), clip_epsilon=0.15, entropy_coeff=0.02, functional=False
+    )
     torch.manual_seed(0)
     theirs = stock(data)
     torch.manual_seed(0)

@@ -5,7 +5,7 @@ import pytest
 
 from mps_transforms._ppo.run_folder import RunFolder
 
-STATE = {"metrics": []}
+STATE = {"metrics": [], "settings": {}}
 
 
 @pytest.fixture(autouse=True)

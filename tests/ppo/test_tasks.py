@@ -102,8 +102,17 @@ def test_helpers_find_the_module_and_train_as_one_process_does():
 
 @pytest.mark.parametrize(
     ("typed", "value"),
-    [("a b", "a b"), ("true", True), ("None", None), ("1e-3", 0.001), ("[1, true]", [1, True]), ("'7'", "7")]
-    + [("__import__('os').mkdir('ran')", "__import__('os').mkdir('ran')"), ("a=b", "a=b"), ("4x4", "4x4")],
+    [
+        ("a b", "a b"),
+        ("true", True),
+        ("None", None),
+        ("1e-3", 0.001),
+        ("[1, true]", [1, True]),
+        ("'7'", "7"),
+        ("__import__('os').mkdir('ran')", "__import__('os').mkdir('ran')"),
+        ("a=b", "a=b"),
+        ("4x4", "4x4"),
+    ],
 )
 def test_arguments_are_literals_that_are_saved_and_reach_every_env(typed, value, tmp_path, capsys):
     assert train("Vector", "--env-arg", "prize=2", "--env-arg", f"label={typed}", "--gamma", "0.5") == 0
@@ -114,8 +123,17 @@ def test_arguments_are_literals_that_are_saved_and_reach_every_env(typed, value,
 
 @pytest.mark.parametrize(
     "options",
-    ["--env-arg prize", "--env-arg prize=[1,", "--env-arg prize={1}", "--gamma 99", "--gae-lambda nan", "--clip 0"]
-    + ["--entropy -1", "--eval-every 0.5", "--processes many"],
+    [
+        "--env-arg prize",
+        "--env-arg prize=[1,",
+        "--env-arg prize={1}",
+        "--gamma 99",
+        "--gae-lambda nan",
+        "--clip 0",
+        "--entropy -1",
+        "--eval-every 0.5",
+        "--processes many",
+    ],
 )
 def test_a_bad_option_is_named(options, capsys):
     with pytest.raises(SystemExit, match="2"):
