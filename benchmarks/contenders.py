@@ -36,7 +36,7 @@ def ours(workload, frames, simulator=lambda workload: workload.simulator(), stat
     return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames, **options).next
 
 
-def stable_baselines(workload, frames, batched="DummyVecEnv"):
+def stable_baselines(workload, frames, batched="DummyVecEnv", **batching):
     """Its on-policy loop also runs the critic, which the others leave to the learner."""
     from sb3_contrib import RecurrentPPO
     from stable_baselines3 import PPO, SAC
@@ -44,7 +44,7 @@ def stable_baselines(workload, frames, batched="DummyVecEnv"):
 
     is_atari, steps = isinstance(workload, Atari), frames // workload.envs
     make = (lambda: atari_wrappers.AtariWrapper(workload.gym())) if is_atari else workload.gym
-    env, options = getattr(vec_env, batched)([make] * workload.envs), {"device": "cpu", "seed": 0}
+    env, options = getattr(vec_env, batched)([make] * workload.envs, **batching), {"device": "cpu", "seed": 0}
     if workload.pixels:
         model = PPO("CnnPolicy", vec_env.VecFrameStack(env, 4) if is_atari else env, n_steps=steps, **options)
     else:

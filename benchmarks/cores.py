@@ -1,6 +1,6 @@
 """Collection on all cores, by the clock. The contenders collect one batch each in turn, while the others sleep.
 
-usage: python benchmarks/cores.py [--repeats 5]
+usage: python benchmarks/cores.py [--repeats 11]
 """
 
 import argparse
@@ -33,9 +33,11 @@ def pool(workload):
     return envpool.make_gymnasium(workload.name, num_envs=workload.envs, num_threads=fast_cores())
 
 
-CONTENDERS = {
+CONTENDERS = {  # Unless they fork, 64 of SubprocVecEnv's workers each import PyTorch, and fill the memory.
     "Stable-Baselines3, DummyVecEnv": stable_baselines,
-    "Stable-Baselines3, SubprocVecEnv": functools.partial(stable_baselines, batched="SubprocVecEnv"),
+    "Stable-Baselines3, SubprocVecEnv": functools.partial(
+        stable_baselines, batched="SubprocVecEnv", start_method="fork"
+    ),
     "mps-transforms, one process": functools.partial(in_processes, processes=1),
     "mps-transforms, all cores": functools.partial(in_processes, processes=fast_cores()),
     "mps-transforms, EnvPool": functools.partial(ours, simulator=pool),
@@ -50,7 +52,7 @@ def seconds_of(collect):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     repeats = parser.parse_args().repeats
     warnings.simplefilter("ignore")
     print("| Workload | Collector | Frames/s | Against the faster of SB3's | A helper's MiB |\n" + "| --- " * 5 + "|")

@@ -9,7 +9,7 @@ import struct
 import time
 
 _BELL = struct.Struct("QQ")  # A message's number and its length, small enough to be written and read at once.
-_AWAKE = 0.003  # Seconds. The next step comes sooner than that, and waking up would take a good part of one.
+_AWAKE = 0.01  # Seconds. The next step comes sooner than that, and waking up would take a good part of one.
 
 
 class Mailbox:

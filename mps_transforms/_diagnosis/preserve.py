@@ -22,7 +22,7 @@ from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.object_graph import MEMBERS, base_of, entries, fill, variables_of
+from .._acting.object_graph import MEMBERS, base_of, entries, fill, methods_of, variables_of
 from .._transfer.layers import layers
 
 
@@ -112,6 +112,9 @@ def _children(name: str, node: Any) -> Iterator[tuple[str, Any]]:
         for label, value in variables_of(node):
             if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
                 yield label, value
+    elif isinstance(node, nn.Module):
+        for method in methods_of(type(node)):
+            yield from (each for each in variables_of(method) if isinstance(each[1], nn.Module | Tensor))
     if isinstance(node, types.MethodType | functools.partial):
         parts = ("__self__",) if isinstance(node, types.MethodType) else ("func", "args", "keywords")
         yield from ((f"{name}.{part}", getattr(node, part)) for part in parts)

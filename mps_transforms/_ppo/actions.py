@@ -60,51 +60,55 @@ class Discrete:
     """One choice, or several at once, each as a one-hot part of the action."""
 
     def __init__(self, spec: OneHot) -> None:
-        self._sizes = list(map(int, getattr(spec, "nvec", spec.shape)))
+        self._shape = spec.shape  # Choices of one size have a row each.
+        self._sizes = list(map(int, getattr(spec, "nvec", [spec.shape[-1]] * math.prod(spec.shape[:-1]))))
 
     def network(self, features: int, settings: Settings) -> nn.Module:
         return MLP(features, sum(self._sizes), num_cells=list(settings.hidden))
 
     def actor(self, net: nn.Module, inputs: list[NestedKey]) -> TensorDictModuleBase:
-        if len(self._sizes) == 1:
+        if len(self._shape) == len(self._sizes) == 1:
             return _sampling(net, inputs, ["logits"], OneHotCategorical, {})
-        return _sampling(net, inputs, ["logits"], Choices, {"sizes": self._sizes})
+        return _sampling(net, inputs, ["logits"], Choices, {"sizes": self._sizes, "shape": self._shape})
 
     def likeliest(self, logits: Tensor) -> Tensor:
-        return Choices(logits, self._sizes).mode
+        return Choices(logits, self._sizes, self._shape).mode
 
     def prepare(self, action: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         """What `judge` takes for `action`, and `log_prob`."""
-        return action.float(), log_prob
+        return action.flatten(-len(self._shape)).float(), log_prob
 
     def judge(self, logits: Tensor, one_hot: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of each action, and the mean entropy."""
-        log_probs = Choices(logits, self._sizes).log_probs()
+        log_probs = Choices(logits, self._sizes, self._shape).log_probs()
         return (log_probs * one_hot).sum(-1), -(log_probs * log_probs.exp()).sum(-1).mean()
 
 
 class Choices(torch.distributions.Distribution):
-    """Independent choices, whose logits lie side by side in parts of these `sizes`."""
+    """Independent choices, whose logits lie side by side in parts of these `sizes`. An action has this `shape`."""
 
-    def __init__(self, logits: Tensor, sizes: list[int]) -> None:
-        super().__init__(logits.shape[:-1], logits.shape[-1:], validate_args=False)
+    def __init__(self, logits: Tensor, sizes: list[int], shape: torch.Size) -> None:
+        super().__init__(logits.shape[:-1], shape, validate_args=False)
         self._parts = logits.split(sizes, -1) if len(sizes) > 1 else [logits]
 
     def log_probs(self) -> Tensor:
         return _side_by_side([part.log_softmax(-1) for part in self._parts])
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return (self.log_probs() * value).sum(-1)
+        return (self.log_probs() * value.flatten(-len(self.event_shape))).sum(-1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        return _side_by_side([OneHotCategorical(logits=part).sample(sample_shape) for part in self._parts])
+        return self._action([OneHotCategorical(logits=part).sample(sample_shape) for part in self._parts])
 
     @property
     def mode(self) -> Tensor:
         parts = [each.argmax(-1, True) == torch.arange(each.shape[-1], device=each.device) for each in self._parts]
-        return _side_by_side(parts).long()
+        return self._action(parts).long()
 
     deterministic_sample = mode
+
+    def _action(self, parts: list[Tensor]) -> Tensor:
+        return _side_by_side(parts).unflatten(-1, self.event_shape)
 
 
 Actions = Continuous | Discrete

@@ -45,7 +45,8 @@ def check_fits(env: ReadyEnv, name: str) -> None:
     for key, spec in inputs_of(env).items():
         if spec.dtype is None or -1 in spec.shape:
             raise ValueError(f"{name}'s {key!r} is text or varies in size. Leave it out, with FilterObservation.")
-    if not isinstance(action := env.action_spec_unbatched, Bounded | OneHot | MultiOneHot) or action.ndim != 1:
+    action = env.action_spec_unbatched
+    if type(action) is not OneHot and not (isinstance(action, Bounded | MultiOneHot) and action.ndim == 1):
         raise ValueError(f"{name}'s action is neither a bounded vector nor choices. Try Hopper-v5 or CartPole-v1.")
 
 

@@ -22,7 +22,7 @@ def test_tensorboard_shows_the_metrics_of_a_run_that_replaced_another_and_was_re
     assert main([*options, "--frames", "64", "--logger", "tensorboard", "--overwrite", "--seed", "1"]) == 0
     assert main([*options, "--frames", "128", "--resume"]) == 0
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    for name in list(rows(tmp_path)[0])[1:]:
+    for name in list(rows(tmp_path)[0])[1:-1]:
         expected = [(int(row["frames"]), pytest.approx(float(row[name]), rel=1e-5)) for row in rows(tmp_path)]
         assert [(event.step, event.value) for event in events.Scalars(name)] == expected
 

@@ -284,6 +284,16 @@ class TestPolicy:
         mend("device", "policy.module.layer.weight, policy.module.layer.bias", ready(Noise()), actor())
 
     @accelerator_only
+    def test_a_global_module_that_stays_behind(self):
+        scope = {"__name__": "train", "nn": nn, "encoder": nn.Linear(3, 1)}
+        exec("class Head(nn.Module):\n    def forward(self, x):\n        return encoder(x)", scope)
+        policy = actor(scope["Head"]()).to(DEVICE)
+        [finding] = diagnose(ready(Noise()), policy).findings
+        assert (finding.kind, finding.where) == ("device", "encoder.weight, encoder.bias")
+        exec(finding.repair, scope)
+        assert found(ready(Noise()), policy) == []
+
+    @accelerator_only
     def test_an_attribute_that_stays_behind(self):
         policy = actor(nn.Sequential(Apply(lambda self, x: x + self.offset, offset=torch.ones(1)))).to(DEVICE)
         finding, _ = mend("device", "policy.module[0].offset", ready(Noise()), policy)

@@ -3,6 +3,7 @@
 import atexit
 import json
 import sys
+from collections import deque
 from pathlib import Path
 
 import softmps
@@ -12,7 +13,7 @@ from mps_transforms._cli.run import run_program
 from mps_transforms._switch.start import after_import
 
 
-def count_waits(cls, waits):
+def count_waits(cls, waits, paths):
     stock = cls.__iter__
 
     def counting(self):
@@ -23,6 +24,7 @@ def count_waits(cls, waits):
             if batch is stock:
                 return
             waits.append(spent["waits"])
+            paths[:] = paths or [self.path() if hasattr(self, "path") else "a stock collector"]
             yield batch
 
     cls.__iter__ = counting
@@ -30,11 +32,11 @@ def count_waits(cls, waits):
 
 if __name__ == "__main__":
     report, way, program, *arguments = sys.argv[1:]
-    waits = []
+    seen = {"batch_waits": deque(maxlen=1), "paths": []}
     for module, name in (
         ("torchrl.collectors", "BaseCollector"),
         ("mps_transforms._collector.base", "CurrentCollector"),
     ):
-        after_import(module, lambda module=module, name=name: count_waits(getattr(sys.modules[module], name), waits))
-    atexit.register(lambda: Path(report).write_text(json.dumps(softmps.counters() | {"batch_waits": waits[-1:]})))
+        after_import(module, lambda at=module, name=name: count_waits(getattr(sys.modules[at], name), *seen.values()))
+    atexit.register(lambda: Path(report).write_text(json.dumps(softmps.counters() | seen, default=list)))
     sys.exit(main(["run", program, *arguments]) if way == "run" else run_program(program, arguments, False))

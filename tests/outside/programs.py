@@ -84,9 +84,8 @@ def success(report):
         return "runs, on the CPU"
     faults = {"a race": ("races", "orphans"), "a second thread": ("off_thread",)}
     found = [f"**{fault}**" for fault, names in faults.items() if any(map(counts.get, names))]
-    return ", ".join(
-        ["runs", *(f"{each:,} waits" if each != 1 else "1 wait" for each in counts.get("batch_waits", ())), *found]
-    )
+    waits = [f"{each:,} waits" if each != 1 else "1 wait" for each in counts.get("batch_waits", ())]
+    return ", ".join(["runs", *waits, *counts.get("paths", ()), *found])
 
 
 def row(args, path):
