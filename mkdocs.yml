@@ -10,18 +10,23 @@ theme:
 nav:
   - Guides:
       - Getting started: index.md
+      - The tutorial: tutorial.md
       - Running with no edit: switch.md
-      - Moving a script over: porting.md
       - Your own env: own-env.md
-      - Recipes: recipes.md
-      - Choosing a placement: placement.md
-      - Workers and Ray: workers.md
+      - DQN from pixels: pixels.md
+      - A recurrent policy: recurrent.md
+      - Evaluating and exporting: evaluating.md
+      - Many envs: many-envs.md
       - Finding out why: diagnosis.md
       - Troubleshooting: troubleshooting.md
   - Reference:
       - API: api.md
-      - What mps_ready does with a stack: stack.md
       - The ppo and play commands: ppo.md
+      - Envs and their transforms: stack.md
+      - The collector: collector.md
+      - Batches and workers: workers.md
+      - Replay buffers: buffers.md
+      - Checkpoints: checkpoints.md
       - Limits: limits.md
       - Performance: performance.md
       - What is tested: tested.md

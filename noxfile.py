@@ -8,7 +8,7 @@ nox.options.download_python = "never"
 PROJECT = nox.project.load_toml("pyproject.toml")
 NO_PRIORITIES = (  # They need TorchRL's C++ extension, which doesn't load with torch 2.13.
     "not (priorit or test_it_pickles_saves_and_loads or test_a_stock_trainer_learns or test_so_does_one_with_a_ready"
-    " or placement.md or 4-sac)"
+    " or 4-sac)"
 )
 
 

@@ -73,7 +73,9 @@ class Agent:
         if self.returns is not None:
             self.returns.update(target)
             target = self.returns.normalize(target)
-        taken = self.actions.prepare(batch["action"].flatten(0, -2), batch[self.actor.log_prob_keys[0]].flatten())
+        taken = self.actions.prepare(
+            batch["action"].flatten(0, batch.ndim - 1), batch[self.actor.log_prob_keys[0]].flatten()
+        )
         return Frames(rows_of(batch, self.inputs), *taken, advantage, target)
 
     def step(self, frames: Frames) -> Terms:
