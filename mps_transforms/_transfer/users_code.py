@@ -49,7 +49,12 @@ def replaced_methods(thing: object) -> list[str]:
     """The names of the methods that the user has replaced on `thing` itself."""
     cls = type(thing)
     names = [name for name, value in vars(thing).items() if callable(value) and callable(getattr(cls, name, None))]
-    return [name for name in names if getattr(own := vars(thing)[name], "__self__", None) is not thing or is_users(own)]
+    return [name for name in names if not _is_bound_to(own := vars(thing)[name], thing) or is_users(own)]
+
+
+def _is_bound_to(method: Any, thing: object) -> bool:
+    """An env and its face have one table of attributes."""
+    return getattr(getattr(method, "__self__", None), "__dict__", None) is vars(thing)
 
 
 @contextlib.contextmanager

@@ -186,3 +186,9 @@ def test_a_collector_that_stays_stock_waits_for_its_actions():
         batch = collector.next()
     assert type(collector) is Collector and batch["next", "reward"].isfinite().all()
     assert_acted_by(policy, batch)
+
+
+def test_a_gym_env_that_the_collector_moves_is_as_lean_as_any():
+    with install():
+        collector = Collector(envs.GymEnv("Pendulum-v1"), None, device=DEVICE, **SIZES)
+    assert collector.path() == "the lean path"
