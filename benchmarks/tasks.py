@@ -14,12 +14,12 @@ class Reach(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.position, self.goal = self.np_random.uniform(-1, 1, (2, 2))
-        return {"position": self.position, "goal": self.goal}, {}
+        return {"position": self.position, "goal": self.goal.copy()}, {}
 
     def step(self, action):
         self.position = np.clip(self.position + 0.15 * action, -1, 1)
         distance = np.linalg.norm(self.position - self.goal)
-        return {"position": self.position, "goal": self.goal}, -distance, False, False, {}
+        return {"position": self.position, "goal": self.goal.copy()}, -distance, False, False, {}
 
 
 class Catch(gymnasium.Env):
