@@ -126,9 +126,9 @@ class _Lent:
         self._places: dict[int, tuple[Any, Any]] = {}  # By the id of a name for the CPU: itself, and the device's.
         self._to_rename: list[tuple[Any, dict[Any, Any]]] = []
         self._visit(policy)
-        nodes = [node for level, _ in graph.levels(policy) for node in level]
-        self._nodes = [node for node in nodes if graph.is_walked(type(node), False)]
-        self._every_tensor = [node for node in nodes if isinstance(node, Tensor)]
+        groups = [each for _, groups in graph.levels(policy) for each in groups.items()]
+        self._nodes = [node for cls, group in groups if graph.is_walked(cls, False) for node in group]
+        self._every_tensor = [node for cls, group in groups if issubclass(cls, Tensor) for node in group]
         self._links, self._devices = Links(self._nodes + self._every_tensor), self._current_devices()
 
     def is_of(self, policy: Any) -> bool:

@@ -155,7 +155,7 @@ def _end_with_the_parent(folder: Path) -> None:
     """A parent that is killed tells nobody, and forked siblings keep its pipes open."""
     parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
     while parent is not None and parent.is_alive() and os.getppid() == first_parent_id:
-        time.sleep(0.5)
+        parent.join(0.5)
     for child in multiprocessing.active_children():
         child.kill()
     shutil.rmtree(folder, ignore_errors=True)

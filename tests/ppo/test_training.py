@@ -24,7 +24,7 @@ def test_the_actor_follows_the_weights_and_the_running_statistics(workers):
         norm = run.env.transform[0]
         before = norm.loc.clone()
         run.advance()
-        batch = run._collector.next()
-        cosine, sine, _ = (batch["next", "observation"].cpu() * norm.scale + norm.loc).unbind(-1)
-        assert not norm.loc.equal(before) and (cosine**2 + sine**2 - 1).abs().max() < 1e-5
+        loc, scale, batch = norm.loc.clone(), norm.scale.clone(), run._collector.next()
+        cosine, sine, _ = (batch["next", "observation"].cpu() * scale + loc).unbind(-1)
+        assert not loc.equal(before) and (cosine**2 + sine**2 - 1).abs().max() < 1e-5
         torch.testing.assert_close(batch["loc"], run.agent.net(batch["observation"])[0], atol=1e-4, rtol=1e-4)
