@@ -23,7 +23,7 @@ from torchrl.data import ReplayBuffer, TensorSpec
 from torchrl.envs import EnvBase
 
 from .. import _upstream
-from .._transfer.users_code import is_users
+from .._transfer.users_code import is_users, module_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype})
 MEMBERS = ()
@@ -49,7 +49,7 @@ def base_of(cls: type) -> Any:
     in_c = any(
         each.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(each).get("__new__"), types.BuiltinFunctionType)
         for each in added
-        if each.__module__ != "typing"  # Generic, which holds nothing.
+        if module_of(each) != "typing"  # Generic, which holds nothing.
     )
     return None if in_c or cls is object or is_opaque(cls) else base
 
@@ -63,7 +63,7 @@ def is_opaque(cls: type) -> bool:
 @_per_type
 def is_a_description(cls: type) -> bool:
     """Whether `cls` only describes an env, as its specs and its spaces do."""
-    return issubclass(cls, TensorSpec) or cls.__module__.startswith(("gymnasium.spaces", "gymnasium.envs.registration"))
+    return issubclass(cls, TensorSpec) or module_of(cls).startswith(("gymnasium.spaces", "gymnasium.envs.registration"))
 
 
 def entries(node: Any) -> dict[Any, Any]:

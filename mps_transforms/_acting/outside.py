@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._transfer.users_code import is_users
+from .._transfer.users_code import is_users, module_of
 from . import object_graph as graph
 
 Name = tuple[str, str, str]
@@ -65,4 +65,4 @@ def _read_by(policy: Any) -> Iterator[tuple[Name, Any]]:
 
 def _is_imported(code: Any) -> bool:
     """Whether `code` is the user's and is sent by its name. Any other goes whole, with its globals."""
-    return is_users(code) and code.__module__ != "__main__" and "<" not in code.__qualname__
+    return is_users(code) and module_of(code) not in ("", "__main__") and "<" not in code.__qualname__

@@ -26,8 +26,13 @@ def is_users(code: Any) -> bool:
         inner = getattr(code, "__wrapped__", None)
         return is_users(code.__globals__.get("__name__", "")) or (inner is not None and is_users(inner))
     code = code.__objclass__ if type(code) is MethodDescriptorType else code
-    name = code if isinstance(code, str) else getattr(code, "__module__", None) or ""
+    name = code if isinstance(code, str) else module_of(code)
     return name.partition(".")[0] not in _LIBRARIES and not name.startswith("namedtuple_")
+
+
+def module_of(code: Any) -> str:
+    """The name of its module. A type that SWIG has made, as Box2D's are, has none."""
+    return getattr(code, "__module__", None) or ""
 
 
 def is_stock_class(cls: type) -> bool:

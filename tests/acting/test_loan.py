@@ -3,15 +3,17 @@ import contextlib
 import sys
 import threading
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
-from kit import assert_close
+from kit import assert_acted_by, assert_close, linear_policy
 from policies import EDITS, HOLDERS, NETWORKS, Editable, Holding, one
 from tensordict import TensorDict
 from torch import nn
 
+from mps_transforms import make_collector
 from mps_transforms._acting.loan import Loan
 from mps_transforms._acting.shipping import Receiver, Sender
 from mps_transforms._acting.thread_copy import ThreadCopy
@@ -302,3 +304,10 @@ def test_a_locked_tensordict_forgets_what_it_answered_on_the_cpu():
     )
     data = acted(policy).data
     assert data.is_locked and data.detach()["a", "b"].device == data.flatten_keys().device == DEVICE
+
+
+def test_an_env_and_a_policy_may_hold_an_object_whose_type_has_no_module():
+    handle, env = eval("type('Handle', (), {})()", {}), gymnasium.make("Pendulum-v1")
+    env.unwrapped.world = (policy := linear_policy(3)).world = handle
+    assert not hasattr(type(handle), "__module__")
+    assert_acted_by(policy, make_collector(env, policy, frames_per_batch=4).next())
