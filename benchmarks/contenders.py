@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import torch
 from torchrl.collectors import Collector
-from workloads import Atari
+from workloads import WORKLOADS, Atari
 
 DEVICE = "mps"
 
@@ -98,7 +98,12 @@ def by_hand(workload, frames):
 # The name, the function and its options, and the workloads that it runs (all, if none are named).
 CONTENDERS = [
     ("Stock TorchRL, all on the CPU", stock, {}, ()),
-    ("Stock TorchRL, actor on mps", stock, {"policy_on": DEVICE, "policy_device": DEVICE, "env_device": "cpu"}, ()),
+    (
+        "Stock TorchRL, actor on mps",
+        stock,
+        {"policy_on": DEVICE, "policy_device": DEVICE, "env_device": "cpu"},
+        set(WORKLOADS) - {"LSTM"},  # It can't stack a recurrent state that is on two devices.
+    ),
     ("mps-transforms", ours, {}, ()),
     ("mps-transforms, running statistics", ours, {"stats": "running"}, ("tutorial", "16 envs")),
     ("mps-transforms, vector env", ours, {"simulator": vector_env}, ("16 envs",)),

@@ -45,5 +45,5 @@ if __name__ == "__main__":
     print("| The tutorial's actor holds | Stock TorchRL, ms a batch | mps-transforms |\n| --- | --- | --- |")
     for history in HISTORIES:
         entries = {make.__name__: (make, WORKLOADS["tutorial"], 1, {"history": history}) for make in (stock, ours)}
-        times = (f"{1000 * mean(seconds):.1f}" for seconds, _, _ in race(entries, repeats=100).values())
+        times = (f"{1000 * mean(seconds):.1f}" for seconds, _, _ in race(entries, repeats=1).values())
         print(f"| {history} |", " | ".join(times), "|", flush=True)
