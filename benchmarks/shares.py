@@ -1,4 +1,4 @@
-"""Where the time of collection goes on the tutorial's workload, by sampling the stack."""
+"""Where the time of collection goes, by sampling the stack."""
 
 import collections
 import signal
@@ -8,40 +8,42 @@ import torch
 from contenders import ours
 from workloads import WORKLOADS
 
+BATCHES = {"tutorial": 15, "Pong": 8, "one frame": 2000}
+PARTS = {  # A sample counts for the first whose modules are on the stack.
+    "The simulator": ("gymnasium", "mps_transforms._lean.sources"),
+    "The transforms": ("mps_transforms._lean.stack",),
+    "The policy": ("mps_transforms._lean.steps", "mps_transforms._lean.recording"),
+    "Lending the weights": ("mps_transforms._acting.loan",),
+    "Stacking and uploading the batch": ("mps_transforms._lean.columns", "mps_transforms._collector.delivery"),
+    "The loop, and looking for edits": ("",),
+}
+
 
 def part_of(frame):
-    stack = []
+    modules = []
     while frame:
-        stack.append((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
+        modules.append(frame.f_globals.get("__name__", ""))
         frame = frame.f_back
-    modules = [module for module, _ in stack]
-    if any(module.startswith("gymnasium") for module in modules):
-        return "The simulator and Gymnasium's wrappers"
-    if ("mps_transforms._lean.loop", "run") not in stack:
-        return "Once a batch: the weights, the plan, stacking and delivery"
-    if "mps_transforms._lean.sources" in modules:
-        return "Copying the simulator's arrays"
-    if "mps_transforms._lean.stack" in modules:
-        return "The transforms"
-    if "mps_transforms._lean.recording" in modules:
-        return "The policy: its network and its distribution"
-    return "The loop"
+    return next(part for part, starts in PARTS.items() if any(module.startswith(starts) for module in modules))
+
+
+def shares(title):
+    collect, frames = ours(WORKLOADS[title], WORKLOADS[title].frames), []
+    collect()
+    # A function of this script's, called during a recording, would pass for the user's code and end the replays.
+    keep = eval("lambda _, frame: frames.append(frame)", {"__name__": "signal", "frames": frames})
+    signal.signal(signal.SIGPROF, keep)
+    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    for _ in range(BATCHES[title]):
+        collect()
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return collections.Counter(map(part_of, frames))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    collect = ours(WORKLOADS["tutorial"], 1000)
-    collect()
-    # A function of this script's, called during a recording, would pass for the user's code and end the replays.
-    frames = []
-    signal.signal(
-        signal.SIGPROF, eval("lambda _, frame: frames.append(frame)", {"__name__": "signal", "frames": frames})
-    )
-    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
-    for _ in range(15):
-        collect()
-    signal.setitimer(signal.ITIMER_PROF, 0)
-    samples = collections.Counter(map(part_of, frames))
-    for part, count in samples.most_common():
-        print(f"| {part} | {count / samples.total():.0%} |")
+    columns = list(map(shares, BATCHES))
+    print(f"| Part | {' | '.join(BATCHES)} |\n" + "| --- " * (1 + len(BATCHES)) + "|")
+    for part in PARTS:
+        print(f"| {part} |", " | ".join(f"{each[part] / each.total():.0%}" for each in columns), "|")
