@@ -10,7 +10,6 @@ import warnings
 from statistics import median
 
 import psutil
-import torch
 from contenders import DEVICE, ours, stable_baselines
 from workloads import Workload
 
@@ -64,7 +63,6 @@ def main():
             collectors[name]()
             new = set(psutil.Process().children(recursive=True)) - before
             memory[name] = f"{median(each.memory_info().rss for each in new) / 2**20:.0f}" if new else "–"
-        torch.set_num_threads(1)
         rounds = [{name: seconds_of(collect) for name, collect in collectors.items()} for _ in range(repeats)]
         times = {name: median(each[name] for each in rounds) for name in collectors}
         peer = min(list(times.values())[:2])

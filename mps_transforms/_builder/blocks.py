@@ -18,7 +18,7 @@ class Blocks:
     """`count` envs that `make` makes, in so many `processes`. They start on first use, and again after `close`."""
 
     def __init__(self, make: Callable[[], Any], count: int, processes: int) -> None:
-        self._make, self.count = make, count
+        self._make, self.count, self.processes = make, count, processes
         edges = [count * index // processes for index in range(processes + 1)]
         self._ranges = list(itertools.starmap(range, itertools.pairwise(edges)))
         self._recipes = [cloudpickle.dumps((make, len(members))) for members in self._ranges[1:]]

@@ -11,6 +11,7 @@ import time
 from numbers import Integral
 from typing import Any
 
+import torch
 from torchrl.envs import GymWrapper, SerialEnv
 
 from .. import _upstream
@@ -31,11 +32,17 @@ def check_processes(processes: Any, count: Any) -> None:
         )
 
 
+@functools.cache
 def fast_cores() -> int:
     """A block on one of an Apple chip's slow cores would hold up the others."""
     if sys.platform == "darwin":
         return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.logicalcpu"]))
     return len(os.sched_getaffinity(0))
+
+
+def threads_beside(helpers: int) -> int:
+    """How many threads PyTorch may have. They spin between operations, and would take the cores of the `helpers`."""
+    return max(1, min(torch.get_num_threads(), fast_cores() - helpers))
 
 
 def spread(batch: SerialEnv, source: Any, processes: int | str) -> None:

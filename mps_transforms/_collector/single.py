@@ -17,6 +17,7 @@ from .. import _upstream
 from .._acting.acting_env import ActingEnv
 from .._acting.loan import Loan, uses_device
 from .._acting.thread_copy import ThreadCopy, needs_a_copy
+from .._builder.processes import threads_beside
 from .._lean import loop
 from .._lean.columns import Columns
 from .._lean.plan import Plan, describe, plan
@@ -155,6 +156,9 @@ class LocalCollector(CurrentCollector, Collector):
         """What TorchRL's `rollout` does around its loop, around the lean one."""
         if self.reset_at_each_iter:
             _upstream.reset_for_batch(self)
+        if plan.parts.helpers:
+            self._undo.append(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+            torch.set_num_threads(threads_beside(plan.parts.helpers))
 
         follow_specs, lock = self.env.transform.cast.twins.follower(), self._weight_update_lock
 

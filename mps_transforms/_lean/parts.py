@@ -16,12 +16,14 @@ class Parts:
     Attributes:
         called: The names of the parts that are called with a tensordict.
         settings: Those of the parts that are replaced.
+        helpers: How many other processes step simulators.
     """
 
     def __init__(self, records: Recordings | None) -> None:
         self._records = records
         self.called: list[str] = []
         self.settings: list[Settings] = []
+        self.helpers = 0
 
     def recorded(self, function: Callable[..., Leaves], owner: Any, role: str) -> Callable[..., Values]:
         """`function`, which is library code that keeps all its state in the tensors of `owner`."""

@@ -69,6 +69,7 @@ def _source_of(env: EnvBase, parts: Parts) -> Source:
         source = Serial(simulator, lambda member: _source_of(member, parts)) if is_serial else Single(simulator)
     except Unsupported as reason:
         source = Called(simulator, parts, str(reason))
+    parts.helpers += source.helpers if isinstance(source, Serial) else 0
     return Stack(source, transforms, parts, simulator.device)
 
 

@@ -124,6 +124,7 @@ class Serial:
         self.takes_input = any(member.takes_input for member in self._members)
         is_direct = is_bare and all(member.wrapper_frame_skip == 1 for member in members)
         self._blocks = blocks_of([each.gym for each in self._adapters]) if is_direct else None
+        self.helpers = 0 if self._blocks is None else self._blocks.processes - 1
 
     def step(self, now: Values, ahead: Values) -> Values:
         if adapters := self._adapters:

@@ -1,5 +1,6 @@
 """`mps_ready(..., processes=k)`: the same batch from helpers, which fail clearly and leave nothing behind."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from kit import assert_same, ready
 from torchrl import envs
 
 from mps_transforms import diagnose, make_collector
+from mps_transforms._builder.processes import fast_cores
 
 pytestmark = pytest.mark.processes
 
@@ -92,6 +94,17 @@ def test_a_helper_has_no_torch_sleeps_between_batches_and_ends_with_its_env(env)
         assert time.monotonic() < deadline
     env.close()
     assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize("lean, threads", [(True, max(1, fast_cores() - 1)), (False, fast_cores())])
+def test_pytorch_leaves_the_helpers_their_cores_while_they_step_at_once(env, lean, threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(fast_cores())
+    collector, seen = make_collector(env, frames_per_batch=8, lean=lean), []
+    members(env)[0].trouble = lambda: seen.append(sys.modules["torch"].get_num_threads()) or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        collector.next()
+    assert seen == [threads] and torch.get_num_threads() == fast_cores()
 
 
 def test_an_attribute_is_set_and_read_where_the_env_lives(env):
