@@ -1,6 +1,6 @@
 """Whole PPO runs on the CPU: `mps-transforms ppo`, and Stable-Baselines3 with the same settings.
 
-The tutorial's two runs of a seed take turns, each on one thread. Hopper's follow each other on all cores, by the clock.
+The two runs of a seed take turns, and are timed by the clock. The tutorial's have one thread, and Hopper's all cores.
 
 usage: python benchmarks/training.py [--workloads NAME ...]
 """
@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import mean
 
@@ -32,20 +31,13 @@ def start(command, **variables):
     return subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=variables)
 
 
-def finish(process):
-    """The program's last number, its processor time in seconds and its peak memory in MiB."""
+def finish(process, seconds):
+    """The program's last number, its `seconds` and its peak memory in MiB."""
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{process.args} failed")
-    memory = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return float(output.split()[-1]), usage.ru_utime + usage.ru_stime, memory
-
-
-def by_the_clock(command):
-    began = time.perf_counter()
-    result, _, memory = finish(start(command))
-    return result, time.perf_counter() - began, memory
+    return float(output.split()[-1]), seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def race(options):
@@ -55,12 +47,11 @@ def race(options):
             PEER: ["-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(chosen(options))],
             "mps-transforms": ["-m", "mps_transforms", "ppo", *flags],
         }
-        if chosen(options)["envs"] > 1:
-            return {name: by_the_clock(command) for name, command in commands.items()}
-        runs = {name: start(command, OMP_NUM_THREADS="1") for name, command in commands.items()}
+        threads = {} if chosen(options)["envs"] > 1 else {"OMP_NUM_THREADS": "1"}
+        runs = {name: start(command, **threads) for name, command in commands.items()}
         processes = [psutil.Process(process.pid) for process in runs.values()]
-        take_turns(lambda: [each.pid for each in processes if each.status() != psutil.STATUS_ZOMBIE])
-        return {name: finish(process) for name, process in runs.items()}
+        seconds = take_turns(lambda: [each.pid for each in processes if each.status() != psutil.STATUS_ZOMBIE], 0.25)
+        return {name: finish(process, seconds[process.pid]) for name, process in runs.items()}
 
 
 def main():

@@ -1,23 +1,40 @@
 """Letting processes take short turns, so that all meet the same machine. Its speed can change within a second."""
 
-import os
+import collections
+import contextlib
 import signal
 import time
+
+import psutil
 
 TURN = 0.05  # Seconds: long enough to refill the processor's caches many times over.
 
 
-def take_turns(running):
-    """Run the processes whose ids `running()` returns one at a time, until it returns none."""
-    seen = set(running())
+def take_turns(running, turn=TURN):
+    """Run the processes whose ids `running()` returns one at a time, until it returns none. Give each one's seconds."""
+    families, seconds = {pid: family_of(pid) for pid in running()}, collections.Counter()
     try:
-        for pid in seen:
-            os.kill(pid, signal.SIGSTOP)
+        for family in families.values():
+            send(family, signal.SIGSTOP)
         while pids := running():
             for pid in pids:
-                os.kill(pid, signal.SIGCONT)
-                time.sleep(TURN)
-                os.kill(pid, signal.SIGSTOP)
+                send(families[pid], signal.SIGCONT)
+                start = time.perf_counter()
+                time.sleep(turn)
+                families[pid] = family_of(pid)
+                send(families[pid], signal.SIGSTOP)
+                seconds[pid] += time.perf_counter() - start
     finally:
-        for pid in seen:  # None has been reaped, so the ids are still theirs.
-            os.kill(pid, signal.SIGCONT)
+        for family in families.values():
+            send(family, signal.SIGCONT)
+    return seconds
+
+
+def family_of(pid):
+    return [process := psutil.Process(pid), *process.children(recursive=True)]
+
+
+def send(family, number):
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
