@@ -26,14 +26,14 @@ def pool(workload):
     return envpool.make_gymnasium(workload.name, num_envs=workload.envs, num_threads=1)
 
 
-def ours(workload, frames, simulator=lambda workload: workload.simulator(), stats="fixed", **options):
+def ours(workload, frames, simulator=lambda workload: workload.simulator(), stats="fixed", device=DEVICE, **options):
     from mps_transforms import make_collector, mps_ready
 
     env = mps_ready(
-        simulator(workload), *workload.transforms(), device=DEVICE, normalize=not workload.pixels, stats=stats
+        simulator(workload), *workload.transforms(), device=device, normalize=not workload.pixels, stats=stats
     )
     env.set_seed(0)
-    return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames, **options).next
+    return make_collector(env, workload.actor(env, device), frames_per_batch=frames, **options).next
 
 
 def stable_baselines(workload, frames, batched="DummyVecEnv", **batching):
@@ -108,6 +108,7 @@ CONTENDERS = [
     ("mps-transforms, running statistics", ours, {"stats": "running"}, ("tutorial", "16 envs")),
     ("mps-transforms, vector env", ours, {"simulator": vector_env}, ("16 envs",)),
     ("mps-transforms, EnvPool", ours, {"simulator": pool}, ("16 envs",)),
+    ("mps-transforms, all on the CPU", ours, {"device": "cpu"}, ("Pong", "one frame")),
     ("mps-transforms, lean=False", ours, {"lean": False}, ()),
     ("mps-transforms, actor on mps", ours, {"act_on": "device"}, ()),
     ("Stable-Baselines3", stable_baselines, {}, ()),

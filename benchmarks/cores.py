@@ -1,6 +1,6 @@
 """Collection on all cores, by the clock. The contenders collect one batch each in turn, while the others sleep.
 
-usage: python benchmarks/cores.py [--repeats 11]
+usage: python benchmarks/cores.py [--repeats 21]
 """
 
 import argparse
@@ -51,7 +51,7 @@ def seconds_of(collect):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=21)
     repeats = parser.parse_args().repeats
     warnings.simplefilter("ignore")
     print("| Workload | Collector | Frames/s | Against the faster of SB3's | A helper's MiB |\n" + "| --- " * 5 + "|")
@@ -65,11 +65,10 @@ def main():
             memory[name] = f"{median(each.memory_info().rss for each in new) / 2**20:.0f}" if new else "–"
         rounds = [{name: seconds_of(collect) for name, collect in collectors.items()} for _ in range(repeats)]
         times = {name: median(each[name] for each in rounds) for name in collectors}
-        peer = min(list(times.values())[:2])
+        peer = min(list(times)[:2], key=times.get)
         for name, seconds in times.items():
-            print(
-                f"| {title} | {name} | {FRAMES / seconds:,.0f} | {peer / seconds:.2f}× | {memory[name]} |", flush=True
-            )
+            speed = median(each[peer] / each[name] for each in rounds)  # Within a round, the machine changes least.
+            print(f"| {title} | {name} | {FRAMES / seconds:,.0f} | {speed:.2f}× | {memory[name]} |", flush=True)
 
 
 if __name__ == "__main__":

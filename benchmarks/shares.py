@@ -1,7 +1,9 @@
 """Where the time of collection goes, by sampling the stack."""
 
 import collections
+import itertools
 import signal
+import time
 import warnings
 
 import torch
@@ -28,16 +30,20 @@ def part_of(frame):
 
 
 def shares(title):
-    collect, frames = ours(WORKLOADS[title], WORKLOADS[title].frames), []
+    collect, samples = ours(WORKLOADS[title], WORKLOADS[title].frames), []
     collect()
     # A function of this script's, called during a recording, would pass for the user's code and end the replays.
-    keep = eval("lambda _, frame: frames.append(frame)", {"__name__": "signal", "frames": frames})
+    names = {"__name__": "signal", "samples": samples, "now": time.process_time}
+    keep = eval("lambda _, frame: samples.append((frame, now()))", names)
     signal.signal(signal.SIGPROF, keep)
     signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
     for _ in range(BATCHES[title]):
         collect()
     signal.setitimer(signal.ITIMER_PROF, 0)
-    return collections.Counter(map(part_of, frames))
+    seconds = collections.Counter()
+    for (_, before), (frame, now) in itertools.pairwise(samples):  # A long native call gives only one sample.
+        seconds[part_of(frame)] += now - before
+    return seconds
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ _LAYOUT = frozenset(
 )
 """What can be asked of a tensor without reading its values."""
 
+_FOR_IMAGES = ("torchvision.transforms.", "torchvision.utils")  # TorchRL's image transforms call these.
 _NEVER_RANDOM = frozenset({"add", "sub", "mul", "div", "neg", "linear", "tanh", "expand", "all", "any", "to", "sum"})
 _SHAPED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "repeat_interleave", "bincount"})
 
@@ -110,7 +111,8 @@ class Recorded:
             result = self._function(*inputs)
         self._current = stock = on_values(self._function)
         settings = Settings(self._owner)
-        is_stock = not any(map(is_users, {frame.f_globals.get("__name__", "") for frame in frames.values()}))
+        modules = {frame.f_globals.get("__name__", "") for frame in frames.values()}
+        is_stock = not any(is_users(name) for name in modules if not name.startswith(_FOR_IMAGES))
         if is_stock and not _decides_by_data(recorder.calls, inputs):
             decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in settings.tensors]
             replay = all(map(fits_numpy, decisive)) and _replay(recorder.calls, inputs, result, settings.tensors)

@@ -63,7 +63,7 @@ class Adapter:
         for _ in range(repeats):
             observation, reward, terminated, truncated, _ = self.gym.step(action)
             total = total if reward is None else total + reward
-            if np.any(terminated | truncated):
+            if np.any(terminated | truncated) if self.shape else terminated or truncated:
                 break
         return observation, total, terminated, truncated
 

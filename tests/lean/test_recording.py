@@ -114,6 +114,16 @@ def test_a_batch_runs_torchrls_distribution_and_transforms_once(mode):
     assert [calls[method.__code__] for method in (*methods, TanhNormal.update, envs.VecNormV2._reset)] == [1] * 8
 
 
+def test_resizing_is_replayed_until_torchvision_is_patched(monkeypatch):
+    env = ready(envs.GymEnv("CartPole-v1", from_pixels=True), envs.ToTensorImage(), envs.Resize(8, 8))
+    collector, profile = make_collector(env, frames_per_batch=4), cProfile.Profile()
+    assert profile.runcall(collector.next)["next", "pixels"].any()
+    calls = {entry.code: entry.callcount for entry in profile.getstats()}
+    assert calls[envs.Transform._step.__code__] == 2  # Once for each transform.
+    monkeypatch.setattr("torchvision.transforms.functional.resize", lambda *a, **k: torch.zeros(3, 8, 8))
+    assert not collector.next()["next", "pixels"].any()
+
+
 def test_a_callback_of_the_garbage_collector_does_not_pass_for_the_recorded_codes():
     env = ready(Drift())
     collector, profile = make_collector(env, tutorial_actor(env), frames_per_batch=10), cProfile.Profile()
