@@ -71,6 +71,12 @@ def count_from_zero(simulator: EnvBase) -> None:
         _upstream.set_wrapped(simulator, counted_from_zero(env))
 
 
+def helpers_of(env: Any) -> int:
+    """How many more cores than the caller's `env` steps on. A pool's default is a thread for each member."""
+    pool = vars(env.unwrapped).get("pool")
+    return (pool.config["num_threads"] or pool.num_envs) - 1 if pool is not None and _is_pool(pool) else 0
+
+
 def _vector_env(env: Any) -> Any:
     from gymnasium.wrappers.vector import FlattenObservation
 

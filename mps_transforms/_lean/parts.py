@@ -16,7 +16,7 @@ class Parts:
     Attributes:
         called: The names of the parts that are called with a tensordict.
         settings: Those of the parts that are replaced.
-        helpers: How many other processes step simulators.
+        helpers: How many other processes or threads step simulators.
     """
 
     def __init__(self, records: Recordings | None) -> None:

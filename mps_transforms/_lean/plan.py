@@ -63,13 +63,12 @@ def _source_of(env: EnvBase, parts: Parts) -> Source:
         raise Unsupported("it changes its batch size, resets itself, or is compiled")
     if own := [name for name in sorted(ENTRANCES) if overrides(simulator, name)]:
         raise Unsupported(f"the {type(simulator).__name__} has a {own[0]} of its own")
-    source: Source
     try:
         is_serial = type(simulator) is SerialEnv
         source = Serial(simulator, lambda member: _source_of(member, parts)) if is_serial else Single(simulator)
     except Unsupported as reason:
-        source = Called(simulator, parts, str(reason))
-    parts.helpers += source.helpers if isinstance(source, Serial) else 0
+        return Stack(Called(simulator, parts, str(reason)), transforms, parts, simulator.device)
+    parts.helpers += source.helpers
     return Stack(source, transforms, parts, simulator.device)
 
 

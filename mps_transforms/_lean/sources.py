@@ -91,6 +91,7 @@ class Single:
 
     def __init__(self, env: Any) -> None:
         self._adapter, self.shape = Adapter(env), env.batch_size
+        self.helpers = gymnasium_envs.helpers_of(self._adapter.gym)
 
     def step(self, now: Values, ahead: Values) -> Values:
         adapter = self._adapter

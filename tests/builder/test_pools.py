@@ -2,8 +2,10 @@ import envpool
 import numpy as np
 import pytest
 import torch
-from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
+from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics, TransformReward
 from kit import assert_on, assert_same, collecting, ready
+
+from mps_transforms._builder.processes import fast_cores
 
 SHORT = {"num_envs": 3, "max_episode_steps": 6, "seed": 5}
 
@@ -71,3 +73,20 @@ def test_a_pool_with_a_seed_for_each_member_takes_another_and_still_draws():
     starts = [env.set_seed(seed) and env.reset()["observation"] for seed in (1, 2)]
     assert not torch.equal(*starts) and "rgb_array" in env.metadata["render_modes"]
     assert [frame.shape[-1] for frame in env.render()] == [3, 3]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_pytorch_leaves_a_pools_threads_their_cores(threads):
+    pool, before, seen = (
+        envpool.make_gymnasium("CartPole-v1", num_threads=threads, **SHORT),
+        torch.get_num_threads(),
+        [],
+    )
+    env = ready(TransformReward(pool, lambda reward: seen.append(torch.get_num_threads()) or reward))
+    try:
+        torch.set_num_threads(fast_cores())
+        with collecting(env, frames_per_batch=6) as collector:
+            collector.next()
+        assert seen[-1] == max(1, fast_cores() - threads + 1) and torch.get_num_threads() == fast_cores()
+    finally:
+        torch.set_num_threads(before)
