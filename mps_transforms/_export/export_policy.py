@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import keyword
+import re
 from typing import Any
 
 import torch
@@ -30,7 +34,8 @@ def export_policy(env: EnvBase, policy: Any) -> ExportedProgram:
     """`policy` behind the transforms of `env`, with their statistics of this moment, as a program for the CPU.
 
     Call it as `program.module()(observation=raw)`, with one observation or a batch. A nested key's names are joined by
-    `_`. It gives the deterministic action as the simulator's spec has it, within its bounds; several come as a dict.
+    `_`, which also stands for any sign that an argument can't have, and a key such as `"0"` becomes `key_0`. It gives
+    the deterministic action as the simulator's spec has it, within its bounds; several come as a dict.
 
     Args:
         env: The env that the policy was trained on, or one that follows its statistics.
@@ -73,6 +78,9 @@ class _Program(nn.Module):
         self.names = {key: _name_of(key) for key in spec_keys(front.observations)}
         if len(set(self.names.values())) < len(self.names) or not self.names:
             raise ValueError(f"The observations {list(self.names)} must have names of their own. Rename one of them.")
+        self.forward = functools.partial(self._act)  # PyTorch 2.13 can't vary the shapes of `**observations`.
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in self.names.values()]
+        vars(self.forward)["__signature__"] = inspect.Signature(parameters)
 
     def observed(self, observations: dict[str, Tensor], check: bool = False) -> TensorDictBase:
         """What the policy gets, with one dimension for the batch."""
@@ -92,7 +100,7 @@ class _Program(nn.Module):
             data = transform._call(data)
         return data.apply(narrow)
 
-    def forward(self, **observations: Tensor) -> Tensor | dict[str, Tensor]:
+    def _act(self, **observations: Tensor) -> Tensor | dict[str, Tensor]:
         data = self.observed(observations)
         data = self.policy(data)
         for transform in self.front.inverses:
@@ -115,4 +123,6 @@ class _Program(nn.Module):
 
 
 def _name_of(key: NestedKey) -> str:
-    return "_".join(path_of(key))
+    """`key` as an argument's name."""
+    name = re.sub(r"\W", "_", "_".join(path_of(key)))
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"key_{name}"

@@ -126,6 +126,16 @@ print(torch.export.load("policy.pt2").module()(observation=torch.ones(3)).shape)
     assert "[1]" in subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
 
 
+@pytest.mark.parametrize(
+    "key, name", [("arm/at-1", "arm_at_1"), ("0", "key_0"), ("in", "key_in"), ["observations"] * 2]
+)
+def test_any_key_becomes_the_name_of_an_argument(key, name):
+    (simulator := Goal()).observation_space, layer = Dict({key: Box(-1, 1, (3,))}), torch.nn.Linear(3, 2)
+    env = ready(simulator)
+    program, raw = export_policy(env, TensorDictModule(layer, [key], ["action"])), torch.rand(2, 3)
+    torch.testing.assert_close(program.module()(**{name: raw}), layer(raw).clamp(-0.2, 0.2).detach())
+
+
 def test_the_transforms_of_a_batchs_members_and_of_the_action_are_applied():
     def make():
         return envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), Squared(["observation"], ["observation"]))
