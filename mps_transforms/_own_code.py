@@ -6,6 +6,8 @@ import functools
 import sysconfig
 from pathlib import Path
 
+_STDLIB = sysconfig.get_path("stdlib")  # The first call imports a module, so it can't be made from an import hook.
+
 
 @functools.lru_cache(maxsize=4096)
 def is_the_programs(module: str, file: str) -> bool:
@@ -13,5 +15,5 @@ def is_the_programs(module: str, file: str) -> bool:
     return not (
         module.partition(".")[0] in ("torch", "tensordict", "torchrl", "mps_transforms")  # Editable ones lie anywhere.
         or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-        or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+        or file.startswith((_STDLIB, "<frozen"))
     )

@@ -165,3 +165,15 @@ def test_the_options_of_run_end_with_the_programs_name(own):
 def test_a_missing_script_is_refused_in_one_line(words, hint, capsys):
     assert main(["run", *words]) == 1
     assert hint in (message := capsys.readouterr().err) and message.count("\n") == 1
+
+
+def test_the_import_hook_imports_nothing_itself():
+    program = """
+import sys
+from mps_transforms._switch.sources import read_sources
+read_sources(False)
+before = set(sys.modules)
+import colorsys
+print(*set(sys.modules) - before)
+"""
+    assert subprocess.check_output([sys.executable, "-I", "-c", program], text=True) == "colorsys\n"
