@@ -2,7 +2,7 @@
 
 A run is stopped once its last 100 training episodes average that.
 
-usage: python benchmarks/hopper.py [--seeds 0 1 2] [--out runs/hopper] [--keep] [--chart FILE]
+usage: python benchmarks/hopper.py [--seeds 0 1 ...] [--out runs/hopper] [--keep] [--chart FILE]
 """
 
 import argparse
@@ -57,7 +57,7 @@ def draw(folders, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(6)))
     parser.add_argument("--out", type=Path, default=Path("runs/hopper"))
     parser.add_argument("--keep", action="store_true", help="read the runs that are there, and train none")
     parser.add_argument("--chart")
