@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ from .blocks import Blocks
 
 _WORTH_A_PROCESS = 150e-6  # Seconds of simulation in a step. With less, the messages cost more than they save.
 _TRIAL_STEPS = 20
+_SYSCTL = "/usr/sbin/sysctl"
 
 
 def check_processes(processes: Any, count: Any) -> None:
@@ -34,10 +36,30 @@ def check_processes(processes: Any, count: Any) -> None:
 
 @functools.cache
 def fast_cores() -> int:
-    """A block on one of an Apple chip's slow cores would hold up the others."""
+    """Count the cores that helpers may use. A helper on an efficiency core would hold up the others at each step."""
     if sys.platform == "darwin":
-        return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.logicalcpu"]))
+        return _fast_cores_of_a_mac()
     return len(os.sched_getaffinity(0))
+
+
+def _fast_cores_of_a_mac() -> int:
+    """Count all cores but the efficiency cores.
+
+    macOS groups the cores into performance levels, and more than one level can be fast. An M5 Pro has five "Super"
+    cores at level 0 and ten "Performance" cores at level 1, so a level is judged by its name and not by its number.
+    """
+    all_cores = os.cpu_count() or 1
+    try:
+        listing = subprocess.check_output([_SYSCTL, "hw"], stderr=subprocess.DEVNULL, text=True, errors="replace")
+    except (OSError, subprocess.CalledProcessError):
+        # A sandbox can forbid sysctl. Some of the cores may be efficiency cores, so use only half of them.
+        return max(1, all_cores // 2)
+    count = 0
+    for level, cores in re.findall(r"^(hw\.perflevel\d+)\.logicalcpu: (\d+)$", listing, re.MULTILINE):
+        if f"{level}.name: Efficiency" not in listing:
+            count += int(cores)
+    # A Mac that lists no levels, such as an Intel Mac or a virtual machine, has only one kind of core.
+    return count or all_cores
 
 
 def threads_beside(helpers: int) -> int:
