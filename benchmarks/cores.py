@@ -5,6 +5,7 @@ usage: python benchmarks/cores.py [--repeats 21]
 
 import argparse
 import functools
+import resource
 import time
 import warnings
 from statistics import median
@@ -18,6 +19,7 @@ from mps_transforms._builder.processes import fast_cores
 
 WORKLOADS = {"64 Hoppers": Workload("Hopper-v5", envs=64), "16 Humanoids": Workload("Humanoid-v5", envs=16)}
 FRAMES = 4096
+OPEN_FILES = 1024
 
 
 def in_processes(workload, frames, processes):
@@ -49,11 +51,19 @@ def seconds_of(collect):
     return time.perf_counter() - start
 
 
+def allow_more_open_files():
+    """Raise macOS's default limit of 256. Each of SubprocVecEnv's workers, and each helper, takes three files here."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit < OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard_limit), hard_limit))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=21)
     repeats = parser.parse_args().repeats
     warnings.simplefilter("ignore")
+    allow_more_open_files()
     print("| Workload | Collector | Frames/s | Against the faster of SB3's | A helper's MiB |\n" + "| --- " * 5 + "|")
     for title, workload in WORKLOADS.items():
         collectors, memory = {}, {}

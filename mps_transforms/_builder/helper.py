@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import socket
@@ -71,8 +72,11 @@ def _end(process: subprocess.Popen[bytes], descriptors: tuple[int, int], owner: 
     if os.getpid() != owner:  # A forked child has the finaliser too.
         return
     with socket.socket(fileno=descriptors[0]) as ours:
-        if process.poll() is None:
+        try:
             ours.shutdown(socket.SHUT_RDWR)
+        except OSError as error:
+            if error.errno != errno.ENOTCONN:  # macOS raises this if the helper has closed its end already.
+                raise
     os.close(descriptors[1])
     try:
         process.wait(10)

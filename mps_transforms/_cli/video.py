@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import itertools
 import math
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -67,8 +68,9 @@ def _picture(env: Any) -> np.ndarray:
     try:
         return env.render()
     except Exception as error:
-        is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
-        fix = " With no display, install Mesa's EGL (libegl1) and set MUJOCO_GL=egl." if is_mujoco else ""
+        # MuJoCo has no EGL backend on macOS, and refuses to load there with MUJOCO_GL=egl.
+        can_use_egl = hasattr(env.unwrapped, "mujoco_renderer") and sys.platform != "darwin"
+        fix = " With no display, install Mesa's EGL (libegl1) and set MUJOCO_GL=egl." if can_use_egl else ""
         raise RuntimeError(f"The env can't draw: {str(error).rstrip('.')}.{fix}") from error
 
 

@@ -1,8 +1,10 @@
 """`mps_ready(..., processes=k)`: the same batch from helpers, which fail clearly and leave nothing behind."""
 
+import errno
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -85,13 +87,32 @@ def env():
     env.close(raise_if_closed=False)
 
 
+def is_idle(pid):
+    """Whether the process uses next to no processor time. Its status won't do: on macOS that is always "running"."""
+    process = psutil.Process(pid)
+    before = process.cpu_times()
+    time.sleep(0.5)
+    after = process.cpu_times()
+    return (after.user + after.system) - (before.user + before.system) < 0.02
+
+
 def test_a_helper_has_no_torch_sleeps_between_batches_and_ends_with_its_env(env):
     (own, _), (pid, has_torch) = members(env)[0].facts(), members(env)[3].facts()
     assert own == os.getpid() != pid and not has_torch
     assert "as they are" not in diagnose(env, device=NAME).path
     deadline = time.monotonic() + 20
-    while psutil.Process(pid).status() != psutil.STATUS_SLEEPING:
+    while not is_idle(pid):
         assert time.monotonic() < deadline
+    env.close()
+    assert not psutil.pid_exists(pid)
+
+
+def test_an_env_closes_when_its_helpers_socket_is_no_longer_connected(env, monkeypatch):
+    def shut_down_as_on_macos(self, how):
+        raise OSError(errno.ENOTCONN, os.strerror(errno.ENOTCONN))
+
+    pid, _ = members(env)[3].facts()
+    monkeypatch.setattr(socket.socket, "shutdown", shut_down_as_on_macos)
     env.close()
     assert not psutil.pid_exists(pid)
 

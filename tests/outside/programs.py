@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import json
 import os
 import re
@@ -65,7 +66,9 @@ def wait(process, log):
         if ERROR.search(log.read_text(errors="replace")):
             deadline = min(deadline, time.monotonic() + 10)
     if (status := process.poll()) is None:
-        os.killpg(process.pid, signal.SIGKILL)
+        # The process may have ended since the poll. macOS then refuses to signal a group that holds only zombies.
+        with contextlib.suppress(PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     return status
 
