@@ -6,16 +6,12 @@ nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 PROJECT = nox.project.load_toml("pyproject.toml")
-NO_PRIORITIES = (  # They need TorchRL's C++ extension, which doesn't load with torch 2.13.
-    "not (priorit or test_it_pickles_saves_and_loads or test_a_stock_trainer_learns or test_so_does_one_with_a_ready"
-    " or 4-sac)"
-)
 
 
 @nox.session(python="3.11")
 def oldest(session):
     """The suite on the oldest supported versions."""
-    run_suite(session, ["torch==2.13.0", "torchrl==0.15.0", "tensordict==0.15.7"], "-k", NO_PRIORITIES)
+    run_suite(session, ["torch==2.14.0", "torchrl==0.15.0", "tensordict==0.15.7"])
 
 
 @nox.session(python="3.14")
@@ -33,6 +29,6 @@ def macos(session, python_version):
     session.run("uv", "pip", "compile", *wanted, *target, env={"MACOSX_DEPLOYMENT_TARGET": "14.0"}, silent=True)
 
 
-def run_suite(session, versions, *arguments):
+def run_suite(session, versions):
     session.install("--compile-bytecode", "-e", ".", *versions, *nox.project.dependency_groups(PROJECT, "test"))
-    session.run("pytest", "-n", "2", "--dist", "loadgroup", *arguments, *session.posargs)
+    session.run("pytest", "-n", "2", "--dist", "loadgroup", *session.posargs)

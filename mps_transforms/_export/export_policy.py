@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import keyword
 import re
 from typing import Any
@@ -63,7 +61,8 @@ def export_policy(env: EnvBase, policy: Any) -> ExportedProgram:
     examples = {name: narrow(program.front.observations[key].zero([_EXAMPLES])) for key, name in program.names.items()}
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), torch.random.fork_rng(devices=[]):
         program.observed(examples, check=True)
-        shapes = {name: {0: Dim.AUTO} for name in examples}
+        # The shapes go under the name of `forward`'s `**observations`, so that a key may be called "observations" too.
+        shapes = {"observations": {name: {0: Dim.AUTO} for name in examples}}
         exported = torch.export.export(program, (), examples, dynamic_shapes=shapes, strict=False)
     return take_one_or_a_batch(exported)
 
@@ -78,9 +77,6 @@ class _Program(nn.Module):
         self.names = {key: _name_of(key) for key in spec_keys(front.observations)}
         if len(set(self.names.values())) < len(self.names) or not self.names:
             raise ValueError(f"The observations {list(self.names)} must have names of their own. Rename one of them.")
-        self.forward = functools.partial(self._act)  # PyTorch 2.13 can't vary the shapes of `**observations`.
-        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in self.names.values()]
-        vars(self.forward)["__signature__"] = inspect.Signature(parameters)
 
     def observed(self, observations: dict[str, Tensor], check: bool = False) -> TensorDictBase:
         """What the policy gets, with one dimension for the batch."""
@@ -100,7 +96,7 @@ class _Program(nn.Module):
             data = transform._call(data)
         return data.apply(narrow)
 
-    def _act(self, **observations: Tensor) -> Tensor | dict[str, Tensor]:
+    def forward(self, **observations: Tensor) -> Tensor | dict[str, Tensor]:
         data = self.observed(observations)
         data = self.policy(data)
         for transform in self.front.inverses:

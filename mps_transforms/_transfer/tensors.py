@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .devices import CPU, alone_on_mps
 
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-MAX_ELEMENTS = 2**31 - 1  # Past this, `cat` gives wrong values up to torch 2.14 (pytorch#189960).
+MAX_ELEMENTS = 2**31 - 1  # Past this, `cat` gives wrong values on torch 2.14 (pytorch#189960).
 
 _IN_BOTH = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _IN_BOTH.split()}
@@ -126,7 +126,7 @@ def _pack(tensors: list[Tensor]) -> Tensor:
     (tensor,) = tensors
     if tensor.is_cpu and tensor.nbytes <= _PACKED_BYTES:
         return tensor.clone(memory_format=torch.contiguous_format)  # Nobody else can change it in flight.
-    return tensor.contiguous()  # A download with gaps can be corrupt (for one, pytorch#189961).
+    return tensor.contiguous()  # A non-blocking download of a tensor with gaps gives wrong values.
 
 
 def _upload(packs: list[Tensor], device: torch.device) -> list[Tensor]:
