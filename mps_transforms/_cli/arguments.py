@@ -17,6 +17,10 @@ MAX_LAYERS, MAX_WIDTH = 16, 4096
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "-inf": -math.inf}
 
+_EXPONENT = r"([eE][+-]?\d+)?"
+_WITH_GROUPING_COMMAS = re.compile(r"[+-]?[1-9]\d*((,\d{3})*|(,\d{2})*),\d{3}(\.\d*)?" + _EXPONENT)  # 1,000.5
+_WITH_DECIMAL_COMMA = re.compile(r"[+-]?(\d*|\d{1,3}([.'\s]\d{3})+),\d+" + _EXPONENT)  # 9,81 or 1.000,5
+
 
 def count(least: int = 1, most: int = 10**12) -> Callable[[str], int]:
     """A parser of whole numbers, written as 50000, 50,000, 50_000, 50k or 5e4."""
@@ -85,12 +89,33 @@ class EnvArguments(argparse.Action):
         for name, has_value, text in (each.partition("=") for each in values):
             if not (has_value and name.strip().isidentifier()):
                 raise argparse.ArgumentError(self, f"{name + has_value + text!r} isn't name=value, such as g=9.81")
+            if advice := _advice_on_commas(name.strip(), text.strip()):
+                raise argparse.ArgumentError(self, advice)
             try:
                 found[name.strip()] = _literal(text.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 cause = "isn't made of numbers, quoted text, lists and dicts, such as [1, 'a']"
                 raise argparse.ArgumentError(self, f"the value of {name} {cause}") from None
         setattr(namespace, self.dest, found)
+
+
+def _advice_on_commas(name: str, text: str) -> str | None:
+    """If `text` may be a number with a comma, say how to write each meaning. Python would read 1,000 as (1, 0)."""
+    numbers = []
+    if _WITH_GROUPING_COMMAS.fullmatch(text):
+        numbers.append(text.replace(",", ""))
+    if _WITH_DECIMAL_COMMA.fullmatch(text):
+        ungrouped = re.sub(r"[.'\s]", "", text)
+        numbers.append(str(float(ungrouped.replace(",", "."))))
+    if not numbers:
+        return None
+    items = []
+    for item in re.sub(r"['\s]", "", text).split(","):
+        without_leading_zeros = re.sub(r"^([+-]?)0+(?=\d)", r"\1", item)  # Python refuses 050.
+        items.append(without_leading_zeros if item.strip("+-") else "0")
+    as_number = " or ".join(f"{name}={number}" for number in numbers)
+    as_tuple = f"'{name}=({', '.join(items)})'"
+    return f"{name}={text} may be a number or a tuple. Write {as_number} for a number, or {as_tuple} for a tuple"
 
 
 def _literal(text: str) -> Any:

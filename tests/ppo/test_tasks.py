@@ -112,6 +112,13 @@ def test_helpers_find_the_module_and_train_as_one_process_does():
         ("__import__('os').mkdir('ran')", "__import__('os').mkdir('ran')"),
         ("a=b", "a=b"),
         ("4x4", "4x4"),
+        ("(1, 0)", [1, 0]),
+        ("(9,81)", [9, 81]),
+        ("[1,2]", [1, 2]),
+        ("1,2,3", [1, 2, 3]),
+        ("0.5,1.5", [0.5, 1.5]),
+        ("'1,000'", "1,000"),
+        ("red,green", "red,green"),
     ],
 )
 def test_arguments_are_literals_that_are_saved_and_reach_every_env(typed, value, tmp_path, capsys):
@@ -119,6 +126,30 @@ def test_arguments_are_literals_that_are_saved_and_reach_every_env(typed, value,
     settings = json.loads((tmp_path / "run" / "settings.json").read_text())
     assert (settings["env_args"], settings["gamma"]) == ({"prize": 2, "label": value}, 0.5)
     assert "episodes: 10.0" in capsys.readouterr().out and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "as_number", "as_tuple"),
+    [
+        ("1,000", "x=1000 or x=1.0", "(1, 0)"),
+        ("1,050", "x=1050 or x=1.05", "(1, 50)"),
+        ("9,81", "x=9.81", "(9, 81)"),
+        ("-9,81", "x=-9.81", "(-9, 81)"),
+        ("0,001", "x=0.001", "(0, 1)"),
+        (",5", "x=0.5", "(0, 5)"),
+        ("1,5e-3", "x=0.0015", "(1, 5e-3)"),
+        ("1,000.5", "x=1000.5", "(1, 0.5)"),
+        ("1.000,5", "x=1000.5", "(1.000, 5)"),
+        ("1 000,5", "x=1000.5", "(1000, 5)"),
+        ("1,000,000", "x=1000000", "(1, 0, 0)"),
+        ("1,00,000", "x=100000", "(1, 0, 0)"),
+    ],
+)
+def test_a_value_that_may_be_a_number_with_a_comma_is_refused_with_both_spellings(typed, as_number, as_tuple, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train("Vector", "--env-arg", f"x={typed}")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"Write {as_number} for a number, or 'x={as_tuple}' for a tuple" in line
 
 
 @pytest.mark.parametrize(
