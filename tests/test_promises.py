@@ -5,6 +5,8 @@ CHANGELOG.md, and others may come. The saved files stay for good.
 
 `saved/` holds what format version 1 wrote on `mps`. The checkpoint is from 64 frames of `ppo` on Pendulum-v1, with all
 but 8 units of each layer zeroed so that it compresses.
+
+`run-2` and `run-2-images` are runs of format version 2 whose `best.pt` has no score. That of `run-2-scored` has one.
 """
 
 import gzip
@@ -30,6 +32,7 @@ import mps_transforms
 from mps_transforms import ObservationNorm, load_policy, make_collector, mps_ready
 from mps_transforms._cli.main import main
 from mps_transforms._ppo import metrics
+from mps_transforms._ppo.training import Training
 
 SAVED = Path(__file__).with_name("saved")
 CHECKPOINT = gzip.decompress((SAVED / "checkpoint-1.pt.gz").read_bytes())
@@ -144,7 +147,7 @@ def test_a_saved_checkpoint_trains_on_and_plays(tmp_path):
     assert main(["play", str(tmp_path), "--episodes", "1"]) == 0
 
 
-@pytest.mark.parametrize("run", ["run-2", "run-2-images"])
+@pytest.mark.parametrize("run", ["run-2", "run-2-images", "run-2-scored"])
 def test_a_saved_run_of_format_version_2_plays_and_trains_on(run, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(SAVED.parent.parent / "benchmarks")
     folder = shutil.copytree(SAVED / run, tmp_path / "run")
@@ -153,6 +156,39 @@ def test_a_saved_run_of_format_version_2_plays_and_trains_on(run, tmp_path, monk
     assert main(["ppo", "--resume", "--device", NAME, "--out", str(folder), "--frames", "192"]) == 0
     assert (folder / "metrics.csv").read_text().startswith((SAVED / run / "metrics.csv").read_text())
     assert torch.load(folder / "checkpoint.pt")["optimizer"]["state"][0]["step"] == 3
+
+
+@pytest.mark.parametrize("run", ["run-2", "run-2-scored"])
+@pytest.mark.parametrize("margin", [-0.5, 0.5])
+def test_a_saved_run_keeps_its_best_until_that_is_beaten_even_without_its_metrics(run, margin, tmp_path, monkeypatch):
+    folder = shutil.copytree(SAVED / run, tmp_path / "run")
+    best = max(row["eval_return"] for row in metrics.read(folder / "metrics.csv", 128))
+    (folder / "metrics.csv").unlink()
+    monkeypatch.setattr(Training, "_evaluate", lambda training: best + margin)
+    assert main(["ppo", "--resume", "--device", NAME, "--out", str(folder), "--frames", "192", "--seed", "5"]) == 0
+    is_kept = (folder / "best.pt").read_bytes() == (SAVED / run / "best.pt").read_bytes()
+    assert is_kept == (margin < 0)
+
+
+def test_a_saved_best_checkpoint_has_its_score():
+    best = torch.load(SAVED / "run-2-scored/best.pt", weights_only=True)
+    rows = metrics.read(SAVED / "run-2-scored/metrics.csv", 128)
+    assert (best["format_version"], best["eval_return"]) == (2, max(row["eval_return"] for row in rows))
+
+
+def test_the_metrics_of_format_version_1_get_todays_columns(tmp_path):
+    (row,) = torch.load(io.BytesIO(CHECKPOINT), weights_only=True)["metrics"]
+    cells = ["" if value is None else str(value) for value in row.values()]
+    (tmp_path / "metrics.csv").write_text(f"{','.join(row)}\n{','.join(cells)}\n")
+    assert resume(tmp_path, CHECKPOINT, "--frames", "128") == 0
+    first, second = metrics.read(tmp_path / "metrics.csv", 128)
+    assert first["loss"] == row["loss"] and second["kl"] is not None
+
+
+def test_edited_metrics_of_format_version_1_keep_their_notes_and_get_the_checkpoints_rows(tmp_path):
+    (tmp_path / "metrics.csv").write_text("frames;note;episodes\n;mine;\n")
+    assert resume(tmp_path, CHECKPOINT) == 0
+    assert (tmp_path / "metrics.csv").read_text() == "frames;note;episodes\n;mine;\n64;;0\n"
 
 
 @pytest.mark.parametrize("run", ["saved", "new"])

@@ -106,7 +106,7 @@ def _train(training: Training, device: torch.device, folder: RunFolder) -> None:
                 while training.frames < settings.frames:
                     row = training.advance()
                     is_saved = True
-                    folder.save(training.state(), training.is_best)
+                    folder.save(training.state(), row["eval_return"], training.evaluate_checkpoint)
                     log(row)
                     bar.update(task, completed=training.frames, description=_headline(row), refresh=True)
     except KeyboardInterrupt:

@@ -15,6 +15,8 @@ from .settings import Settings
 FILE, BEST = "checkpoint.pt", "best.pt"
 FORMAT = "mps-transforms ppo"
 FORMAT_VERSION = 2
+SCORE = "eval_return"
+"""The optional entry in which `best.pt` has the mean return of its evaluation."""
 
 _ENTRIES = {
     "settings": dict,

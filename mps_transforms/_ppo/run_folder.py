@@ -6,20 +6,25 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
 from . import checkpoint, metrics
-from .settings import Settings
+from .settings import Settings, is_same_task
 
 _METRICS, _CURVE, _SETTINGS = "metrics.csv", "curve.png", "settings.json"
 _FILES = (checkpoint.FILE, checkpoint.BEST, _METRICS, _CURVE, _SETTINGS)
 _LOCK = ".lock"
+
+Evaluate = Callable[[dict[str, Any]], float]
+"""A function that plays the policy of a checkpoint, and returns its mean return."""
 
 
 class RunFolder:
@@ -34,7 +39,12 @@ class RunFolder:
         self.path = _latest_run() if path is None else path.expanduser()
         self._lock: FileLock | None = None
         self._resumes = resume
-        self._rows: int | None = None  # How many this run has in its metrics.csv.
+        self._has_begun = False
+        self._loaded: dict[str, Any] = {}  # The checkpoint that this run resumes.
+        self._saved_frames = 0
+        self._table: metrics.Table | None = None  # metrics.csv as this run left it.
+        self._rows_in_table = 0
+        self._evaluated_best: tuple[bytes, float] | None = None  # A best.pt that has no score, and what it scored.
         if not self._any_free_one:
             self._check()
 
@@ -83,35 +93,121 @@ class RunFolder:
         if not self.checkpoint.is_file():
             raise ValueError(f"There is no {self.checkpoint} to resume. Check --out, or leave --resume out.")
         self.claim()
-        saved = checkpoint.read(self.checkpoint)
-        return saved if "metrics" in saved else saved | {"metrics": metrics.read(self.path / _METRICS, saved["frames"])}
+        self._loaded = checkpoint.read(self.checkpoint)
+        self._saved_frames = self._loaded["frames"]
+        rows = {row["frames"]: row for row in metrics.read(self.path / _METRICS, self._saved_frames)}
+        for row in self._loaded.get("metrics", []):  # Format version 1 has its rows in the checkpoint too.
+            rows[row["frames"]] = row
+        return self._loaded | {"metrics": [rows[frames] for frames in sorted(rows)]}
 
-    def save(self, state: dict[str, Any], is_best: bool = False) -> None:
-        """Write the checkpoint and the new rows of the metrics."""
-        content, rows = checkpoint.encode(state), state["metrics"]
-        if self._rows is None:
-            self._begin(content, state)
-        if is_best:
-            self._write(checkpoint.BEST, content)
-        if self._rows is not None:  # The row goes first: one too many is dropped by `load`, and one too few is lost.
-            self._add(_METRICS, metrics.encode(rows[self._rows :], has_header=False))
+    def save(self, state: dict[str, Any], score: float | None = None, evaluate: Evaluate | None = None) -> None:
+        """Write the checkpoint and the new rows of the metrics, and `best.pt` if `score` beats the score in that file.
+
+        Args:
+            state: What `Training.state` returns.
+            score: The mean return of the policy in `state`, if it has just been evaluated.
+            evaluate: Finds the score of a `best.pt` that doesn't have one.
+        """
+        content = checkpoint.encode(state)
+        is_new_run = not self._has_begun and not self._resumes
+        if is_new_run:
+            self._write(checkpoint.FILE, content, obsolete=(checkpoint.BEST, _METRICS, _CURVE))
+        # The checkpoint of a run in progress is written last. A kill then leaves a row too many, which the next resume
+        # removes, and never a checkpoint whose row or best policy is lost.
+        self._update_metrics(state["metrics"])
+        if not self._has_begun:
+            self._begin(state)
+        if score is not None and score > -math.inf and score > self._best_score(state, evaluate):  # NaN is never best.
+            self._write(checkpoint.BEST, checkpoint.encode(state | {checkpoint.SCORE: score}))
+        if not is_new_run:
             self._write(checkpoint.FILE, content)
-        self._rows = len(rows)
+        self._saved_frames = state["frames"]
 
     def plot(self, title: str, rows: metrics.Rows) -> None:
         """Draw the learning curve."""
         self._write(_CURVE, metrics.curve(title, rows))
 
-    def _begin(self, content: bytes, state: dict[str, Any]) -> None:
-        """Take the place of an earlier run, or of this one's earlier part, whose checkpoint may hold its metrics."""
-        files = [(checkpoint.FILE, content), (_METRICS, metrics.encode(state["metrics"], has_header=True))]
-        for name, each in reversed(files) if self._resumes else files:
-            self._write(name, each)
-        for name in (_CURVE,) if self._resumes else (_CURVE, checkpoint.BEST):
-            with _explaining(self.path / name):
-                (self.path / name).unlink(missing_ok=True)
+    def _begin(self, state: dict[str, Any]) -> None:
+        """Write the settings, and remove the curve, which is out of date until the run ends."""
+        if checkpoint.SCORE in self._loaded and not (self.path / checkpoint.BEST).exists():
+            # best.pt was renamed to checkpoint.pt, so the only copy of the best policy is about to be replaced.
+            self._write(checkpoint.BEST, checkpoint.encode(self._loaded))
         settings = json.dumps(dataclasses.asdict(Settings(**state["settings"])), indent=2, ensure_ascii=False)
-        self._write(_SETTINGS, f"{settings}\n".encode())
+        self._write(_SETTINGS, f"{settings}\n".encode(), obsolete=(_CURVE,))
+        self._has_begun = True
+
+    def _best_score(self, state: dict[str, Any], evaluate: Evaluate | None) -> float:
+        """Return the score of `best.pt`. Without a usable file, that is minus infinity, which any policy beats."""
+        path = self.path / checkpoint.BEST
+        if not path.exists():
+            return -math.inf
+        try:
+            best = checkpoint.read(path)
+        except ValueError:
+            self._set_aside(checkpoint.BEST, "is damaged, or isn't a checkpoint that this release can read")
+            return -math.inf
+        if not is_same_task(best["settings"], state["settings"]):  # Evaluating it could also import a foreign module.
+            self._set_aside(checkpoint.BEST, "was trained on another env, or with other env arguments")
+            return -math.inf
+        score = best.get(checkpoint.SCORE)
+        if not isinstance(score, float) and evaluate is not None:
+            content = path.read_bytes()
+            if self._evaluated_best is None or self._evaluated_best[0] != content:
+                self._evaluated_best = content, evaluate(best)
+            _, score = self._evaluated_best
+        if not isinstance(score, float) or math.isnan(score):
+            self._set_aside(checkpoint.BEST, "has no score that is a number")
+            return -math.inf
+        return score
+
+    def _update_metrics(self, rows: metrics.Rows) -> None:
+        """Append the rows that `metrics.csv` lacks. Somebody may have edited, replaced or removed the file."""
+        try:
+            content = (self.path / _METRICS).read_bytes()
+        except FileNotFoundError:
+            content = b""
+        if self._table is not None and self._table.content == content:
+            missing = rows[self._rows_in_table :]
+        else:
+            self._table = self._prepare_table(content)
+            missing = [row for row in rows if row["frames"] not in self._table.rows]
+        self._add(_METRICS, self._table.append(missing))
+        self._rows_in_table = len(rows)
+
+    def _prepare_table(self, content: bytes) -> metrics.Table:
+        """Make `metrics.csv`, which has this `content`, ready for new rows. Keep a copy if anything has to go."""
+        if "metrics" in self._loaded and metrics.is_plain_copy(content, self._loaded["metrics"]):
+            content = b""  # Format version 1 wrote fewer columns. Its rows are written again, under today's header.
+        try:
+            table = metrics.Table(content, self._saved_frames)
+        except ValueError as error:
+            self._set_aside(_METRICS, str(error))
+            content = b""
+            table = metrics.Table(content, self._saved_frames)
+        if content and table.content != content:
+            copy = self._free_name(_METRICS)
+            self._write(copy, content)
+            print(
+                f"{self.path / _METRICS} had rows after the checkpoint at {self._saved_frames} frames. "
+                f"They are removed, and the whole file is kept as {copy}.",
+                file=sys.stderr,
+            )
+        if table.content != content:
+            self._write(_METRICS, table.content)
+        return table
+
+    def _set_aside(self, name: str, reason: str) -> None:
+        """Rename a file that the run can't use and mustn't overwrite, and say so."""
+        path, new_name = self.path / name, self._free_name(name)
+        with _explaining(self.path / new_name):
+            path.rename(self.path / new_name)
+        print(f"{path} {reason}. It is kept as {new_name}, and the run starts a new {name}.", file=sys.stderr)
+
+    def _free_name(self, name: str) -> str:
+        """Return the first of `metrics-kept-1.csv`, `metrics-kept-2.csv`, ... that isn't in the folder."""
+        stem, suffix = os.path.splitext(name)
+        candidates = (f"{stem}-kept-{number}{suffix}" for number in itertools.count(1))
+        return next(candidate for candidate in candidates if not (self.path / candidate).exists())
 
     def _add(self, name: str, content: bytes) -> None:
         with _explaining(self.path / name), (self.path / name).open("ab") as file:
@@ -119,7 +215,8 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
 
-    def _write(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: bytes, obsolete: Sequence[str] = ()) -> None:
+        """Replace a file whole. The `obsolete` files are removed first, but only once `content` is on the disk."""
         target, partial = self.path / name, self.path / f".{name}.partial"
         with _explaining(target):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -128,6 +225,8 @@ class RunFolder:
                     file.write(content)
                     file.flush()
                     os.fsync(file.fileno())
+                for obsolete_name in obsolete:
+                    (self.path / obsolete_name).unlink(missing_ok=True)
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)

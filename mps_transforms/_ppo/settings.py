@@ -81,6 +81,12 @@ def find_env(saved: Mapping[str, Any], named: str | None, folder: Path) -> None:
     find_module(settings.env, folder if named is None else None)
 
 
+def is_same_task(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Tell whether two saved sets of options have the same env and env arguments, so that their returns compare."""
+    one, other = Settings(**first), Settings(**second)
+    return one.env == other.env and one.env_args == other.env_args
+
+
 def _check_continues(given: Mapping[str, Any], saved: Settings) -> None:
     for name in ("env", "preset", "hidden"):
         if given.get(name, kept := getattr(saved, name)) != kept:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -18,6 +19,7 @@ from .._transfer.devices import CPU
 from .agent import Agent
 from .environment import STATS_FRAMES, make_env, make_test_env
 from .evaluation import EPISODES, episodes_of, likeliest_policy, mean_of
+from .load_policy import restore
 from .settings import Settings
 
 _LOWER_THE_RATE = "The checkpoint is from before. Try --resume with a lower --lr."
@@ -37,8 +39,7 @@ class Training:
         self._options, self.settings = options, (settings := Settings(**options))
         self.frames: int = saved["frames"] if saved else 0
         self.metrics: list[dict[str, Any]] = saved["metrics"] if saved else []
-        returns = [row["eval_return"] for row in self.metrics if row.get("eval_return") is not None]
-        self._best, self.is_best, self._device = max(returns, default=-math.inf), False, device
+        self._device = device
         torch.manual_seed(seed := settings.seed + self.frames)
         stats = "running" if settings.is_wide else "fixed"
         self.env = make_env(dataclasses.replace(settings, seed=seed), device, processes, stats=stats)
@@ -82,15 +83,24 @@ class Training:
         every = self.settings.eval_every
         is_due = every and (self.frames % every < batch.numel() or self.frames >= self.settings.frames)
         score = self._evaluate() if is_due else None
-        self.is_best = score is not None and score > self._best
-        self._best = score if score is not None and self.is_best else self._best
         self.metrics.append(row | figures | {"eval_return": score})
         return self.metrics[-1]
 
-    def _evaluate(self) -> float:
+    def evaluate_checkpoint(self, saved: dict[str, Any]) -> float:
+        """Repeat the evaluation of an earlier checkpoint, with its own statistics and seed."""
+        with self._forked_rng():
+            env, policy = restore(saved)
+            seed = Settings(**saved["settings"]).evaluation_seed
+            with contextlib.closing(env):
+                return mean_of(list(episodes_of(env, policy, EPISODES, seed)))
+
+    def _forked_rng(self) -> contextlib.AbstractContextManager[None]:
         """Seeding an env seeds PyTorch too, and training mustn't depend on how often it is evaluated."""
         devices = [] if self._device == CPU else [self._device]
-        with torch.random.fork_rng(devices, device_type=self._device.type):
+        return torch.random.fork_rng(devices, device_type=self._device.type)
+
+    def _evaluate(self) -> float:
+        with self._forked_rng():
             policy = likeliest_policy(self._test_env, self.settings, portable(self.agent.net.state_dict()))
             return mean_of(list(episodes_of(self._test_env, policy, EPISODES, self.settings.evaluation_seed)))
 

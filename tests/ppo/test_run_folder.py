@@ -5,7 +5,7 @@ import pytest
 
 from mps_transforms._ppo.run_folder import RunFolder
 
-STATE = {"metrics": [], "settings": {}}
+STATE = {"frames": 0, "metrics": [], "settings": {}}
 
 
 @pytest.fixture(autouse=True)
