@@ -1,4 +1,8 @@
-"""Rewriting a syntax tree so that it chooses `mps` where it chose CUDA. This imports no PyTorch."""
+"""Rewrite a syntax tree to do what it would do with one CUDA GPU, with `mps` in its place. This imports no PyTorch.
+
+The program keeps its own conditions, and only its words for CUDA change. Where a word's meaning depends on a value,
+the new tree calls `cuda_runtime`, which looks at that value.
+"""
 
 from __future__ import annotations
 
@@ -7,205 +11,236 @@ import copy
 import re
 from typing import Any, NamedTuple
 
-_QUESTION = re.compile(r"(\w+\.)?cuda\.(is_available|device_count)")
-_DEVICE_NAME = re.compile(r"(?i)(\w*device(?!_?(type|id|ind|idx|count))\w*|dev|map_location)")
-_TWINS = {"synchronize": "synchronize", "empty_cache": "empty_cache", "seed": "seed", "seed_all": "seed"}
-_TWINS |= {"manual_seed": "manual_seed", "manual_seed_all": "manual_seed"}
+from . import cuda_equivalents, cuda_runtime
+from .cuda_branches import Names
+
+_RUNTIME = "__mps_transforms__"  # The name under which a rewritten module imports `cuda_runtime`.
+_DEVICE_TEXT = re.compile(r"cuda(:(\d+|%[ds]|\{\w*\})?)?")  # "cuda", "cuda:0", or a template such as "cuda:%d".
+_DEVICE_KEYWORD = re.compile(r"(\w+_)?device(_type)?|map_location")
+_QUESTIONS = ("is_available", "device_count")
+_LOOKUP_METHODS = ("startswith", "endswith", "find", "get")
+_TAKE_PLAIN_TEXT = ("print", "getattr", "hasattr", "setattr", "pop", "setdefault")
 
 
 class Change(NamedTuple):
-    """`before` has become `after`. With no `after`, it chooses CUDA among other things, and stays as it is."""
+    """One change to the program, for the log."""
 
     line: int
-    before: str
-    after: str | None
-    is_a_choice: bool = False
+    description: str
+    kind: str  # "question" where the program asks whether CUDA is there, "device" where it chooses CUDA, or "other".
 
 
-def rewrite(tree: ast.Module) -> tuple[ast.Module, list[Change]]:
-    """A copy of `tree` for `mps`, with the same line numbers, and what has changed."""
-    rewriter = _Rewriter(tree)
-    new = rewriter.visit(copy.deepcopy(tree))
-    return ast.fix_missing_locations(new), sorted(rewriter.changes, key=lambda change: change.line)
+def rewrite(tree: ast.Module, file: str) -> tuple[ast.Module, list[Change]]:
+    """Return a copy of `tree` for `mps` with the same line numbers, or `tree` itself if nothing in it names a device.
+
+    The changes are listed too. `file` names the source in what the program logs as it runs.
+    """
+    rewriter = _Rewriter(Names(tree), file)
+    new_tree = rewriter.visit(copy.deepcopy(tree))
+    if not rewriter.changes and not rewriter.calls_runtime:
+        return tree, []
+    if rewriter.calls_runtime:
+        _import_runtime(new_tree)
+    return ast.fix_missing_locations(new_tree), sorted(rewriter.changes, key=lambda change: change.line)
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, names: Names, file: str) -> None:
         self.changes: list[Change] = []
-        nodes = list(ast.walk(tree))
-        imports = [name for node in nodes if isinstance(node, ast.Import) for name in node.names]
-        self._torch = {"torch", *(name.asname for name in imports if name.name == "torch" and name.asname)}
-        self._answers: set[str] = set()  # Such as `use_cuda`.
-        flags = [node for node in nodes if isinstance(node, ast.Assign) and not self._devices(node.value)]
-        self._answers = {_dotted(name) for node in flags if self._asks(node.value) for name in node.targets} - {""}
+        self.calls_runtime = False
+        self._names = names
+        self._file = file
+        self._kept_texts: set[ast.AST] = set()  # Each "cuda" that isn't a device which the program chooses.
+        self._is_in_cuda_branch = False
 
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
-        body, orelse = self._devices(node.body), self._devices(node.orelse)
-        if self._asks(node.test) and body and orelse and "cuda" in body | orelse:
-            chosen = node.body if "cuda" in body else node.orelse
-            return self._replace(node, self._in_one_change(chosen), is_a_choice=True)
-        return self.generic_visit(node)
+    # The module `torch.cuda`, the method `cuda` and the attribute `is_cuda`.
 
-    def visit_If(self, node: Any) -> Any:
-        if not self._asks(node.test):
-            return self.generic_visit(node)
-        before, (body, orelse) = f"if {ast.unparse(node.test)}", map(self._chosen_by, (node.body, node.orelse))
-        if body is not None and orelse is not None and "cuda" in body | orelse:
-            node.test = ast.copy_location(ast.Constant("cuda" in body), node.test)
-            self.changes.append(Change(node.lineno, before, f"if {node.test.value}", True))
-            taken = node.body if "cuda" in body else node.orelse
-            for each in taken:
-                if isinstance(each, ast.If):
-                    self.visit(each)
-                else:
-                    each.value = self._device(each.value)
-        elif body == {"cpu"} and not node.orelse and _denies(node.test):  # A way back from a device named earlier.
-            for each in node.body:
-                if isinstance(each, ast.Assign) and (_value(each.value) or self._is_constructor(each.value)):
-                    each.value = self._replace(each.value, self._mps_like(each.value), True)
-        elif any("cuda" in (self._chosen_by([each]) or ()) for each in (*node.body, *node.orelse)):
-            self.changes.append(Change(node.lineno, before, None, True))
-            live = node.body if _denies(node.test) else node.orelse
-            live[:] = map(self.visit, live)
-        else:
-            self.generic_visit(node)
-        return node
-
-    def visit_Call(self, node: ast.Call) -> Any:
-        name, library = _dotted(node.func), _dotted(node.func).partition(".")[0]
-        if not isinstance(node.func, ast.Attribute):
-            return self.generic_visit(node)
-        if self._is_constructor(node) and self._devices(node) == {"cuda"} and _is_literal(node):
-            return self._replace(node, self._mps_like(node))
-        if library in self._torch and name == f"{library}.cuda.{node.func.attr}" and node.func.attr in _TWINS:
-            twin = ast.parse(f"{library}.mps.{_TWINS[node.func.attr]}", mode="eval").body
-            is_seeded = "manual" in name
-            return self._replace(node, ast.Call(twin, node.args * is_seeded, node.keywords * is_seeded))
-        if _is_move(node):
-            owner = self.visit(node.func.value)
-            options = [each for each in node.keywords if each.arg != "device"]
-            return self._replace(node, ast.Call(ast.Attribute(owner, "to", ast.Load()), [ast.Constant("mps")], options))
-        if node.args and (node.func.attr == "to" or (self._is_constructor(node) and len(node.args) == 1)):
-            node.args[0] = self._literals(node.args[0])
-        return self.generic_visit(node)
-
-    def visit_keyword(self, node: ast.keyword) -> Any:
-        node.value = self._named(node.arg, node.value)
-        return self.generic_visit(node)
-
-    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> Any:
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-            node.value = self._named(getattr(target, "id", getattr(target, "attr", None)), node.value)
-        return self.generic_visit(node)
-
-    visit_AnnAssign = visit_Assign
-
-    def visit_arguments(self, node: ast.arguments) -> Any:
-        positional = [*node.posonlyargs, *node.args]
-        for names, values in ((positional, node.defaults), (node.kwonlyargs, node.kw_defaults)):
-            pairs = zip(names[len(names) - len(values) :], values, strict=True)
-            values[:] = [self._named(name.arg, value) for name, value in pairs]
-        return self.generic_visit(node)
-
-    def _asks(self, test: ast.AST) -> bool:
-        names = [_dotted(each) for each in ast.walk(test)]
-        binds = any(isinstance(each, ast.NamedExpr) for each in ast.walk(test))
-        return not binds and any(_QUESTION.fullmatch(name) or name in self._answers for name in names)
-
-    def _is_constructor(self, node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and _dotted(node.func) in {f"{each}.device" for each in self._torch}
-
-    def _devices(self, node: Any) -> set[str]:
-        """The kinds of device that the expression `node` can choose. Nothing, if it may do anything else."""
-        if isinstance(node, ast.IfExp):
-            body, orelse = self._devices(node.body), self._devices(node.orelse)
-            return body | orelse if body and orelse else set()
-        if self._is_constructor(node) and node.args and not node.keywords:
-            if any(isinstance(each, ast.Constant) and each.value != 0 for each in node.args[1:]):
-                return set()  # A second GPU.
-            return {"cuda"} if _value(node.args[0]) == 0 else self._devices(node.args[0])
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "to":
-            return self._devices(node.args[0]) if node.args else set()
-        if _is_move(node) or (isinstance(node, ast.JoinedStr) and node.values and _value(node.values[0]) == "cuda:"):
-            return {"cuda"}
-        if isinstance(node, ast.Name):
-            return {"as it is"}
-        found = re.fullmatch(r"(cuda|cpu|mps|xpu|npu)(:0)?", str(_value(node)))
-        return {found[1]} if found else set()
-
-    def _chosen_by(self, statements: list[Any]) -> set[str] | None:
-        """The same for `statements`, or `None` if they may do anything else."""
-        found: set[str] = set()
-        for each in statements:
-            if isinstance(each, ast.If):
-                more = self._chosen_by([*each.body, *each.orelse])
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+        """Keep the import, and then bind each name from `torch.cuda` again, to its equivalent."""
+        statements: list[ast.stmt] = [node]
+        for alias in node.names:
+            imported = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            bound = alias.asname or alias.name
+            if imported == "torch.cuda" and bound.isidentifier():
+                source = f"import {cuda_equivalents.__name__} as {bound}"
+            elif imported == f"torch.cuda.{alias.name}" and alias.name in ("*", *cuda_equivalents.__all__):
+                source = f"from {cuda_equivalents.__name__} import {ast.unparse(alias)}"
             else:
-                is_simple = isinstance(each, ast.Assign | ast.AnnAssign | ast.Return | ast.Expr)
-                more = self._devices(each.value) if is_simple else None
-            if not more:
-                return None
-            found |= more
-        return found
+                continue
+            statements.append(_located(ast.parse(source).body[0], node))
+            kind = "question" if imported == "torch.cuda" or alias.name in _QUESTIONS else "other"
+            self._note(node, f"`{imported}` now answers for mps", kind)
+        return statements
 
-    def _device(self, node: Any) -> Any:
-        """`node`, which is known to choose a device, with `mps` for CUDA."""
-        if isinstance(node, ast.JoinedStr) or (self._is_constructor(node) and self._devices(node) == {"cuda"}):
-            return self._replace(node, self._mps_like(node))
-        return self.visit(self._literals(node))
+    visit_ImportFrom = visit_Import
 
-    def _named(self, name: str | None, value: Any) -> Any:
-        return self._literals(value) if name and _DEVICE_NAME.fullmatch(name) else value
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        owner = node.value
+        if isinstance(owner, ast.Attribute) and owner.attr == "cuda" and self._names.may_be_torch(owner.value):
+            if node.attr in cuda_equivalents.__all__:
+                kind = "question" if node.attr in _QUESTIONS else "other"
+                self._note(node, f"`{ast.unparse(node)}` now answers for mps", kind)
+                node.value = self._call_runtime("module", owner)
+            return node
+        if not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        if self._names.full_name(node) == "torch.cuda":
+            self._note(node, f"`{ast.unparse(node)}` now answers for mps")
+            return self._call_runtime("module", node)
+        if node.attr == "is_cuda":
+            self._note(node, f"`{ast.unparse(node)}` is now true for a tensor on mps")
+            return self._call_runtime("is_cuda", self.visit(owner))
+        return self.generic_visit(node)
 
-    def _literals(self, node: Any) -> Any:
-        """`node`, which stands where a device is expected, with `mps` for each CUDA literal that it may give."""
-        if _value(node) in ("cuda", "cuda:0"):
-            return self._replace(node, ast.Constant("mps"))
-        if isinstance(node, ast.IfExp) and not self._asks(node.test):
-            node.body, node.orelse = self._literals(node.body), self._literals(node.orelse)
-        for field in ("elts", "values") if isinstance(node, ast.List | ast.Tuple | ast.BoolOp) else ():
-            if hasattr(node, field):
-                setattr(node, field, list(map(self._literals, getattr(node, field))))
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        method = node.func.attr if isinstance(node.func, ast.Attribute) else None
+        if method == "cuda":
+            self._note(node, f"`{ast.unparse(node)}` now moves to mps", "device")
+            self.generic_visit(node)
+            node.func = self._call_runtime("method", node.func, "mps")
+            return node
+        first = node.args[0] if node.args else node
+        if isinstance(node.func, ast.Attribute) and method in _LOOKUP_METHODS and self._keep_texts(first):
+            self.generic_visit(node)
+            node.func.value = self._with_cuda_names(node.func.value)
+            return node
+        function = self._names.full_name(node.func)
+        if (method or function) in _TAKE_PLAIN_TEXT and self._names.full_name(first) != "torch":
+            self._kept_texts.update(node.args[:2] if function.endswith("attr") else node.args)
+        if method in ("to", "copy_"):
+            self._make_blocking(node)
+        if function == "torch.device" and isinstance(first, ast.Constant) and first.value == 0:
+            node.args[0] = ast.copy_location(ast.Constant("cuda:0"), first)  # A bare index means a CUDA GPU.
+        self.generic_visit(node)
+        if node.args and (method == "to" or function == "torch.device"):
+            node.args[0] = self._as_device(node.args[0])
         return node
 
-    def _mps_like(self, node: Any) -> ast.expr:
-        return ast.Call(node.func, [ast.Constant("mps")], []) if self._is_constructor(node) else ast.Constant("mps")
+    def _make_blocking(self, call: ast.Call) -> None:
+        """CUDA has read ordinary memory when a non-blocking upload returns. `mps` reads it later, edited or not."""
+        for keyword in call.keywords:
+            if keyword.arg == "non_blocking" and ast.unparse(keyword.value) != "False":
+                self._note(keyword.value, f"`{ast.unparse(keyword)}` is now `non_blocking=False`")
+                keyword.value = ast.copy_location(ast.Constant(False), keyword.value)
 
-    def _in_one_change(self, node: Any) -> Any:
-        count = len(self.changes)
-        node = self._device(copy.deepcopy(node))
-        del self.changes[count:]
+    # The text "cuda". It becomes "mps" unless the program looks for it, or uses it as the name of a setting.
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        if not _is_device_text(node) or node in self._kept_texts:
+            return node
+        text = str(node.value).replace("cuda", "mps")
+        self._note(node, f"{node.value!r} is now {text!r}", "device")
+        return ast.copy_location(ast.Constant(text), node)
+
+    def visit_keyword(self, node: ast.keyword) -> ast.AST:
+        if node.arg == "dest":  # In argparse, this is the name of a setting.
+            return node
+        self.generic_visit(node)
+        if _DEVICE_KEYWORD.fullmatch(node.arg or ""):
+            node.value = self._as_device(node.value)
         return node
 
-    def _replace(self, old: ast.expr, new: ast.expr, is_a_choice: bool = False) -> ast.expr:
-        self.changes.append(Change(old.lineno, ast.unparse(old), ast.unparse(new), is_a_choice))
-        for each in ast.walk(new):
-            if each is new or getattr(each, "lineno", 0) < old.lineno:
-                ast.copy_location(each, old)
-        return new
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        keys = [key.value for key in node.keys if isinstance(key, ast.Constant)]
+        is_keyed_by_device = "cpu" in keys and "mps" not in keys
+        if not is_keyed_by_device:
+            self._kept_texts.update(key for key in node.keys if key is not None)
+        return self.generic_visit(node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        is_lookup = isinstance(node.slice, ast.Constant) and self._keep_texts(node.slice)
+        self.generic_visit(node)
+        if is_lookup and isinstance(node.ctx, ast.Load):
+            node.value = self._with_cuda_names(node.value)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        operands = [node.left, *node.comparators]
+        are_texts = [self._keep_texts(operand) for operand in operands]
+        if not any(are_texts):
+            return self.generic_visit(node)
+        self._note(node, f"`{ast.unparse(node)}` now takes mps for CUDA")
+        for index, is_text in enumerate(are_texts):
+            operands[index] = self.visit(operands[index])
+            if not is_text:
+                operands[index] = self._with_cuda_names(operands[index])
+        node.left, *node.comparators = operands
+        return node
+
+    def visit_MatchValue(self, node: ast.MatchValue) -> ast.AST:
+        if not _is_device_text(node.value):
+            return node
+        return ast.copy_location(ast.MatchOr([node, ast.MatchValue(self.visit(node.value))]), node)
+
+    # The two exceptions to the rule, which `cuda_branches` explains.
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        was_in_cuda_branch = self._is_in_cuda_branch
+        self._is_in_cuda_branch = was_in_cuda_branch or self._names.is_about_cuda(node.test)
+        is_statement = isinstance(node, ast.If)
+        branches: list[Any] = [node.body, node.orelse] if is_statement else [[node.body], [node.orelse]]
+        body_needs, else_needs = (self._names.cuda_only_name(branch) for branch in branches)
+        if self._is_in_cuda_branch and (body_needs or else_needs):
+            needed = body_needs or else_needs
+            self._note(node, f"the branch of `if {ast.unparse(node.test)}` that needs `{needed}` is not taken")
+            operator = ast.And() if body_needs else ast.Or()  # The test is still evaluated, since it may have effects.
+            outcome = ast.copy_location(ast.Constant(not body_needs), node.test)
+            node.test = ast.copy_location(ast.BoolOp(operator, [node.test, outcome]), node.test)
+        self.generic_visit(node)
+        self._is_in_cuda_branch = was_in_cuda_branch
+        return node
+
+    visit_IfExp = visit_If
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        if self._names.is_about_cuda(node):
+            for index, operand in enumerate(node.values):
+                value = self._names.value_without_fork(operand)
+                if value is not None:
+                    self._note(operand, f"`{ast.unparse(operand)}` is now {value} beside the test for CUDA")
+                    node.values[index] = ast.copy_location(ast.Constant(value), operand)
+        return self.generic_visit(node)
+
+    def _keep_texts(self, node: ast.AST) -> bool:
+        """If `node` is the text "cuda" or a literal collection with it, leave that text unchanged and return true."""
+        members = node.elts if isinstance(node, ast.Tuple | ast.List | ast.Set) else [node]
+        texts = [member for member in members if _is_device_text(member)]
+        self._kept_texts.update(texts)
+        return bool(texts)
+
+    def _with_cuda_names(self, node: ast.expr) -> ast.expr:
+        return self._call_runtime("as_cuda", node)
+
+    def _as_device(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Constant | ast.Starred):
+            return node
+        return self._call_runtime("as_mps", node, f"{self._file}:{node.lineno}")
+
+    def _call_runtime(self, function: str, node: ast.expr, *texts: str) -> ast.expr:
+        self.calls_runtime = True
+        callee = _located(ast.Attribute(ast.Name(_RUNTIME, ast.Load()), function, ast.Load()), node)
+        constants = [_located(ast.Constant(text), node) for text in texts]
+        return ast.copy_location(ast.Call(callee, [node, *constants], []), node)
+
+    def _note(self, node: ast.expr | ast.stmt, description: str, kind: str = "other") -> None:
+        self.changes.append(Change(node.lineno, description, kind))
 
 
-def _value(node: Any) -> Any:
-    return node.value if isinstance(node, ast.Constant) and type(node.value) in (str, int) else None
+def _is_device_text(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str) and bool(_DEVICE_TEXT.fullmatch(node.value))
 
 
-def _dotted(node: ast.AST) -> str:
-    if isinstance(node, ast.Attribute):
-        return f"{owner}.{node.attr}" if (owner := _dotted(node.value)) else ""
-    return node.id if isinstance(node, ast.Name) else ""
+def _located(new: Any, old: ast.AST) -> Any:
+    """Give every part of `new` the line and the columns of `old`."""
+    for part in ast.walk(new):
+        ast.copy_location(part, old)
+    return new
 
 
-def _is_literal(call: ast.Call) -> bool:
-    return all(_value(each) is not None for each in call.args)
-
-
-def _is_move(node: Any) -> bool:
-    """Whether `node` is a call of `.cuda()` that means the first GPU."""
-    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "cuda"):
-        return False
-    named = [*node.args, *(each.value for each in node.keywords if each.arg in ("device", None))]
-    return all(_value(each) in (0, "cuda", "cuda:0") for each in named)
-
-
-def _denies(test: ast.AST) -> bool:
-    """Whether `test` asks for the lack of CUDA."""
-    return bool(re.search(r"(?i)not [\w.]*(cuda|gpu)|device_count\(\) (== 0|< 1)", ast.unparse(test)))
+def _import_runtime(tree: ast.Module) -> None:
+    """Insert the import after the docstring and the `__future__` imports, which must come first."""
+    index = 0 if ast.get_docstring(tree) is None else 1
+    while getattr(tree.body[index], "module", None) == "__future__":
+        index += 1
+    statement = ast.parse(f"import {cuda_runtime.__name__} as {_RUNTIME}").body[0]
+    tree.body.insert(index, _located(statement, tree.body[index]))

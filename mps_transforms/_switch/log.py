@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 from enum import Enum
 from pathlib import Path
@@ -37,6 +38,11 @@ class Log:
 
     def say(self, text: str) -> None:
         logging.getLogger("mps_transforms").warning("mps-transforms: %s", text)
+
+    def say_once(self, text: str) -> None:
+        """Say `text` unless a process has said it already."""
+        if self.is_first(hashlib.sha256(text.encode(errors="replace")).hexdigest()):
+            self.say(text)
 
     def note(self, kind: str, example: object, reason: Enum) -> None:
         """Say that `example` is taken over, if it is the first of its kind with this reason."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import hashlib
 import importlib.abc
+import itertools
 import os
 import runpy
 import sys
@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from .._own_code import is_the_programs
-from .cuda import Change, rewrite
+from .cuda import rewrite
 from .log import log
 
 DEVICE = "MPS_TRANSFORMS_DEVICE"
@@ -56,7 +56,7 @@ def compiled(path: str) -> CodeType:
 
 def rewritten(source: bytes, path: str) -> ast.Module | None:
     """The tree to run in place of `source`, or `None` if that runs as it is."""
-    if b"cuda" not in source and b".device(0" not in source:
+    if DEVICE not in os.environ and b"cuda" not in source:
         return None
     try:
         tree = ast.parse(source, path)
@@ -66,30 +66,20 @@ def rewritten(source: bytes, path: str) -> ast.Module | None:
 
 
 def _read(tree: ast.Module, place: str, advice: str) -> ast.Module:
-    new, changes = rewrite(tree)
+    """Return the rewritten `tree` and log its changes. Without `--device`, only say that the option would help."""
+    new_tree, changes = rewrite(tree, place)
     if DEVICE in os.environ:
-        for change in changes:
-            _say_once(f"{place}:{change.line}: {_described(change)}")
-        if any(change.after for change in changes):
+        for line, group in itertools.groupby(changes, key=lambda change: change.line):
+            descriptions = dict.fromkeys(change.description for change in group)
+            log.say_once(f"{place}:{line}: {'; '.join(descriptions)}")
             log.note_use()
-            return new
-        return tree
+        return new_tree
     knows_mps = any(getattr(node, "value", None) in ("mps", "mps:0") for node in ast.walk(tree))
-    choices = [change for change in changes if change.is_a_choice and change.after]
-    if choices and not knows_mps and log.is_first(TOLD):
-        log.say(f"{place}:{choices[0].line} chooses only between CUDA and the CPU. To have it choose mps, {advice}.")
+    questions = [change for change in changes if change.kind == "question"]
+    names_a_device = any(change.kind == "device" for change in changes)
+    if questions and names_a_device and not knows_mps and log.is_first(TOLD):
+        log.say(f"{place}:{questions[0].line} chooses only between CUDA and the CPU. To have it choose mps, {advice}.")
     return tree
-
-
-def _described(change: Change) -> str:
-    if change.after is None:
-        return f"`{change.before}` does more than choose a device, so it stays. Set the device to 'mps' there."
-    return f"`{change.before}` is now `{change.after}`"
-
-
-def _say_once(text: str) -> None:
-    if log.is_first(hashlib.sha256(text.encode(errors="replace")).hexdigest()):
-        log.say(text)
 
 
 def _compile_for_runpy(source: Any, path: str, mode: str) -> CodeType:

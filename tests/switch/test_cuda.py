@@ -1,97 +1,139 @@
+"""A rewritten program does what it would do on a machine with one CUDA GPU, with mps in its place."""
+
 import ast
 import random
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
+from cuda_programs import on_one_cuda_gpu, random_program
 
+from mps_transforms import install
 from mps_transforms._switch.cuda import rewrite
 
+pytestmark = pytest.mark.only_on("mps")
 ASK = "torch.cuda.is_available()"
-CHANGED = {
-    f"d = 'cuda' if {ASK} else 'cpu'": "d = 'mps'",
-    f"d = torch.device(0) if not fork and {ASK} else torch.device('cpu')": "d = torch.device('mps')",
-    f"d = torch.device('cuda:0' if {ASK} and args.cuda else 'cpu')": "d = torch.device('mps')",
-    f"d = torch.device(f'cuda:{{gpu}}' if {ASK} else 'cpu')": "d = torch.device('mps')",
-    f"device = 'cuda' if {ASK} else 'mps' if has_mps else 'cpu'": "device = 'mps'",
-    "d = 'cpu' if not torch.cuda.device_count() else 'cuda:0'": "d = 'mps'",
-    f"has = {ASK}\nd = 'cuda' if has else 'cpu'": f"has = {ASK}\nd = 'mps'",
-    f"x = x.cuda() if {ASK} else x": "x = x.to('mps')",
-    f"if {ASK}:\n d = 'cuda'\nelse:\n d = 'cpu'": "if True:\n d = 'mps'\nelse:\n d = 'cpu'",
-    f"if not {ASK}:\n d = 'cpu'\nelse:\n d = torch.device(0)": "if False:\n d = 'cpu'\nelse:\n d = torch.device('mps')",
-    f"if {ASK}:\n net.cuda()": "if True:\n net.to('mps')",
-    f"if not {ASK}:\n d = 'cpu'": f"if not {ASK}:\n d = 'mps'",
-    "import torch as th\nf(th.device('cuda', 0))": "import torch as th\nf(th.device('mps'))",
-    "x.to('cuda:0', non_blocking=True)": "x.to('mps', non_blocking=True)",
-    "f(env_device='cuda', map_location='cuda')": "f(env_device='mps', map_location='mps')",
-    "self.device = DEVICE = 'cuda'": "self.device = DEVICE = 'mps'",
-    "device: str = args.device or 'cuda'": "device: str = args.device or 'mps'",
-    "device = 'cuda' if args.gpu else 'cpu'": "device = 'mps' if args.gpu else 'cpu'",
-    "def f(a, device='cuda', *, dev='cuda'): ...": "def f(a, device='mps', *, dev='mps'): ...",
-    "f(x.cuda(0)).cuda(non_blocking=True)": "f(x.to('mps')).to('mps', non_blocking=True)",
-    "torch.cuda.synchronize(d); torch.cuda.empty_cache()": "torch.mps.synchronize(); torch.mps.empty_cache()",
-    "torch.cuda.manual_seed_all(seed)": "torch.mps.manual_seed(seed)",
+FORK = "is_fork = 'fork' == multiprocessing.get_context('fork').get_start_method()"
+RESULTS = {
+    f"result = 256 if {ASK} else 32": 256,
+    f"result = 'cuda' if {ASK} and False else 'cpu'": "cpu",
+    "result = torch.cuda.device_count(), torch.cuda.current_device()": (1, 0),
+    "from torch.cuda import is_available as ask, amp\nresult = ask()": True,
+    "from torch.cuda import *\nresult = is_available()": True,
+    "from torch import nn, cuda\nresult = cuda.is_available()": True,
+    "import torch.cuda as gpu\nresult = gpu.is_available()": True,
+    "gpu = torch.cuda\nask = gpu.is_available\nresult = ask()": True,
+    "result = getattr(torch, 'cuda').is_available()": True,
+    "import torch as th\nresult = str(th.device(0))": "mps:0",
+    "result = torch.ones(1, device=torch.device('cuda', 0)).device == torch.device(f'cuda:{0}')": True,
+    "result = ['cuda:%d' % 0, 'cuda:{}'.format(0), 'cuda:' + '0']": ["mps:0"] * 3,
+    "result = torch.ones(1).cuda(0, non_blocking=True).is_cuda, torch.ones(1).is_cuda": (True, False),
+    "result = torch.nn.Module.cuda(torch.nn.Linear(1, 1)).weight.is_mps": True,
+    "data = tensordict.TensorDict(a=torch.ones(1)).cuda()\nresult = data.is_cuda and data['a'].is_mps": True,
+    "result = torch.nn.utils.rnn.pack_sequence([torch.ones(2)]).cuda().is_cuda": True,
+    "name = str(torch.ones(1).cuda().device)\nresult = 'cuda' in name, name.startswith('cuda')": (True, True),
+    "result = 'cuda' in 'timestamps', 'cuda' in ['cpu', torch.device('cuda').type]": (False, True),
+    "sizes = {'cuda': 256, 'cpu': 32}\nresult = sizes[torch.device('cuda').type], sizes['cuda']": (256, 256),
+    "match torch.device('cuda').type:\n case 'cuda': result = 1\n case _: result = 2": 1,
+    "torch.cuda.set_device(0); torch.cuda.synchronize(0); result = torch.cuda.get_device_name(0)": "mps",
+    "with torch.cuda.device(0): result = torch.cuda.get_device_properties(0).total_memory > 0": True,
+    f"{FORK}\nresult = 'cuda' if {ASK} and not is_fork else 'cpu', is_fork": ("mps", True),
+    f"{FORK}\nfast = {ASK}\nresult = 'cpu' if is_fork or not fast else 'cuda'": "mps",
+    # These have a "cuda" that is no device.
+    "settings = json.loads('{\"cuda\": 3}')\nresult = settings['cuda'], settings.get('cuda'), 'cuda' in settings": (
+        3,
+        3,
+        True,
+    ),
+    "args = types.SimpleNamespace(**{'cuda': 4}, is_cuda=5)\nresult = getattr(args, 'cuda'), args.is_cuda": (4, 5),
+    "result = 'is cuda here?'.upper()": "IS CUDA HERE?",
+    # These read the device from outside the code.
+    "name = json.loads('\"cuda\"')\nresult = name == 'cuda', torch.ones(1).to(name).is_mps": (True, True),
+    "name = json.loads('\"cuda:0\"')\nresult = str(torch.device(name)), torch.ones(1, device=name).is_mps": (
+        "mps:0",
+        True,
+    ),
 }
-UNCHANGED = [
-    "print('cuda', 'is cuda here?')",
-    "name = 'cuda'",
-    "options = {'device': 'cuda'}",
-    "if device == 'cuda':\n f()",
-    "x.to('cuda:1'); x.cuda(1); torch.device('cuda', 1)",
-    "d = 'cuda:1' if torch.cuda.device_count() > 1 else 'cpu'",
-    f"size = 256 if {ASK} else 32",
-    f"d = cfg.device if {ASK} else 'cpu'",
-    f"if {ASK}:\n graph = torch.cuda.CUDAGraph()",
-    f"if {ASK}:\n store = 'cpu'",
-    "torch.autocast(device_type='cuda')",
-    "cupy.cuda.synchronize()",
-    "device = 'cpu'",
-    "@decorate\nclass A:\n 'On cuda.'\n device: str\n def cuda(self, *, device): return",
-]
 
 
-def rewritten(source):
-    tree, changes = rewrite(ast.parse(source))
-    compile(tree, "program.py", "exec")
-    return ast.unparse(tree), changes
+def run(source):
+    """The variables of the rewritten program, and the changes."""
+    tree, changes = rewrite(ast.parse(source), "program.py")
+    variables = {name: __import__(name) for name in ("json", "multiprocessing", "tensordict", "torch", "types")}
+    exec(compile(tree, "program.py", "exec"), variables)
+    return variables, changes
 
 
-@pytest.mark.parametrize("source", CHANGED)
-def test_what_chooses_cuda_chooses_mps_and_is_listed(source):
-    text, changes = rewritten(source)
-    assert text == ast.unparse(ast.parse(CHANGED[source]))
-    assert changes and all(change.after for change in changes)
+@pytest.mark.parametrize("source", RESULTS)
+def test_a_program_gives_what_it_would_give_with_one_cuda_gpu(source):
+    assert run(source)[0]["result"] == RESULTS[source]
 
 
-@pytest.mark.parametrize("source", UNCHANGED)
-def test_anything_else_stays(source):
-    assert rewritten(source) == (ast.unparse(ast.parse(source)), [])
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_program_agrees_with_itself_on_a_stand_in_for_cuda(seed):
+    source = random_program(random.Random(seed))
+    expected = repr(on_one_cuda_gpu(source)["seen"]).replace("cuda", "mps")
+    assert repr(run(source)[0]["seen"]) == expected, source
 
 
-def test_a_branch_that_does_more_stays_and_is_named():
-    source = f"x = 1\nif {ASK}:\n    device = 'cuda'\n    print(torch.cuda.get_device_name())"
-    assert rewritten(source) == (source, [(2, f"if {ASK}", None, True)])
+def test_a_class_keeps_its_own_cuda_method():
+    source = """
+        class Net(torch.nn.Linear):
+            def cuda(self, device=None):
+                self.moved = True
+                return super().cuda(device)
+        net = Net(1, 1).cuda()
+    """
+    net = run(textwrap.dedent(source))[0]["net"]
+    assert net.moved and net.weight.is_mps
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_among_other_code_only_the_choices_change_and_each_line_keeps_its_number(seed):
-    draw = random.Random(seed)
-    module = draw.choice(sorted(Path(ast.__file__).parent.glob("[a-z]*.py"))).read_text(encoding="utf-8")
-    others = [ast.unparse(each) for each in ast.parse(module).body[:40] if "__future__" not in ast.unparse(each)]
-    pairs = draw.sample([*CHANGED.items(), *((each, each) for each in UNCHANGED)], 12) + [
-        (each, each) for each in others
-    ]
-    draw.shuffle(pairs)
-    nests = [draw.choice(["if ready:", "while waiting:", "with context:"]) for _ in pairs]
-    before, after = (
-        ast.parse("\n".join(f"{nest}\n{textwrap.indent(each, '  ')}" for nest, each in zip(nests, side, strict=True)))
-        for side in zip(*pairs, strict=True)
-    )
-    dump = ast.dump(before, include_attributes=True)
-    tree, changes = rewrite(before)
-    assert ast.dump(before, include_attributes=True) == dump and ast.dump(tree) == ast.dump(after)
-    lines = [[getattr(node, "lineno", 0) for node in ast.walk(each)] for each in (tree, after)]
-    assert lines[0] == lines[1]
-    for old, new in zip(before.body, after.body, strict=True):
-        is_listed = any(old.lineno <= change.line <= old.end_lineno for change in changes)
-        assert is_listed == (ast.dump(old) != ast.dump(new))
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"result = 'plain'\nif {ASK}:\n result = torch.cuda.CUDAGraph()",
+        f"fast = {ASK}\nif not fast:\n result = 'plain'\nelse:\n result = torch.cuda.Stream()",
+        f"from torch.cuda import Stream\nresult = Stream() if {ASK} else 'plain'",
+        f"if {ASK}:\n result = 'plain'\n if True:\n  result = torch.cuda.Stream()",
+    ],
+)
+def test_a_branch_that_needs_cuda_itself_is_not_taken_and_is_named(source):
+    variables, changes = run(source)
+    assert variables["result"] == "plain"
+    assert sum("is not taken" in change.description for change in changes) == 1
+
+
+def test_a_branch_whose_condition_is_about_something_else_is_never_dropped():
+    with pytest.raises(RuntimeError):
+        run("step = 0\nif step % 100 == 0:\n saved = True\n torch.cuda.CUDAGraph().replay()")
+
+
+@pytest.mark.parametrize("move", ["cuda(non_blocking=True)", "to('cuda', non_blocking=True)"])
+def test_the_source_of_a_non_blocking_upload_may_be_edited_at_once(move):
+    assert run(f"source = torch.ones(2)\nresult = source.{move}\nsource.zero_()")[0]["result"].tolist() == [1, 1]
+
+
+def test_the_seeds_are_those_of_mps():
+    first, second = (run("torch.cuda.manual_seed_all(3); x = torch.rand(4, device='cuda')")[0]["x"] for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_a_device_from_outside_the_code_is_named_once_with_its_line(caplog):
+    with install():
+        run('\n\n\nfor name in json.loads(\'["cuda", "cuda", "cpu"]\'): torch.ones(1).to(name)')
+    assert caplog.text.count("program.py:4: the device 'cuda' is now 'mps'") == 1
+
+
+def test_the_docstring_and_future_imports_stay_first_and_an_error_keeps_its_line():
+    source = f"'About.'\nfrom __future__ import annotations\nx = {ASK}\n"
+    assert run(source)[0]["__doc__"] == "About."
+    with pytest.raises(ZeroDivisionError) as caught:
+        run(f"{source}y = (\n torch.ones(1).cuda(),\n 1 / 0)")
+    assert caught.traceback[-1].lineno + 1 == 6
+
+
+@pytest.mark.parametrize("module", ["argparse.py", "dataclasses.py", "typing.py"])
+def test_code_that_names_no_device_is_left_as_it_is(module):
+    tree = ast.parse(Path(ast.__file__).with_name(module).read_text(encoding="utf-8"))
+    assert rewrite(tree, module) == (tree, [])

@@ -32,7 +32,7 @@ def test_a_cell_that_chooses_cuda_is_told_of_the_option_and_then_gets_mps(run, c
     assert run(CHOICE)[1]["device"] == torch.device("cpu")
     assert "In[2]:1 chooses only between CUDA and the CPU" in caplog.text and "%mps_transforms" in caplog.text
     run("%mps_transforms --device mps")[0].raise_error()
-    assert run(CHOICE)[1]["device"] == torch.device("mps") and "In[4]:1: `torch.device(0) if" in caplog.text
+    assert run(CHOICE)[1]["device"] == torch.device("mps:0") and "In[4]:1: `torch.cuda.is_available`" in caplog.text
     assert "Write %mps_transforms --device mps" in str(run("%mps_transforms gpu")[0].error_in_exec)
 
 
