@@ -130,6 +130,32 @@ def set_stack(env: EnvBase, stack: Transform) -> None:
     env.empty_cache()
 
 
+class _CollectorReference(weakref.ref):
+    """A weak reference that is pickled and copied as `None`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def set_collector(env: EnvBase, collector: Any) -> None:
+    """Make `env.collector` give `collector`. After the public `register_collector`, `env` couldn't be pickled."""
+    vars(env)["_collector"] = _CollectorReference(collector)
+
+
+def load_float64_on_the_cpu() -> Hook:
+    """A hook by which `torch.load` leaves float64 tensors on the CPU when its `map_location` is `mps`.
+
+    A `map_location` function can't do that: it is given each storage's bytes, and not their dtype.
+    """
+
+    def rebuild(stock: Any, storage: Any, *layout: Any) -> Any:
+        if storage.dtype in (torch.float64, torch.complex128) and storage._untyped_storage.device.type == "mps":
+            storage._untyped_storage = storage._untyped_storage.cpu()  # In place, so that views go on sharing it.
+        return stock(storage, *layout)
+
+    return Hook(torch._utils, "_rebuild_tensor", rebuild)
+
+
 def has_output_spec(env: EnvBase) -> bool:
     """Whether `env` has made its output spec, and not dropped it since."""
     return vars(env).get("_output_spec") is not None
@@ -363,7 +389,7 @@ def set_contents(storage: Any, frames: Any) -> None:
 
 
 def pins_memory(buffer: ReplayBuffer) -> bool:
-    """Whether `buffer` was made with `pin_memory=True`, which fails on a Mac."""
+    """Whether `buffer` was made with `pin_memory=True`."""
     return buffer._pin_memory
 
 

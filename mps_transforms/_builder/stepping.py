@@ -12,6 +12,7 @@ from torchrl.envs import AsyncEnvPool, EnvBase, TransformedEnv
 
 from .. import _upstream
 from .._transfer.devices import CPU
+from .._transfer.layers import layers
 from .._transfer.paths import key_of
 from .._transfer.simulator_side import is_partial
 from .._transfer.tensors import keep_until_wait
@@ -20,6 +21,7 @@ from .._transfer.twins import labelled, twins_of
 from .._transforms.masks import action_masks, simulator_draws
 from .._transforms.running import one_set_of_statistics
 from . import overrides
+from .at_exit import close_at_exit
 from .pipeline import Pipeline
 
 
@@ -32,6 +34,7 @@ class CastEnv(TransformedEnv):
         super().__init__(base_env, stack)
         # Every step reads these a dozen times, and Module.__getattr__ is slow.
         self.__dict__.update(base_env=self.base_env, _transform=self.transform)
+        close_at_exit(layers(base_env)[-1])
 
     def _make_input_spec(self) -> Composite:
         spec = super()._make_input_spec()

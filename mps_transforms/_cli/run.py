@@ -54,7 +54,7 @@ def run_program(program: str, arguments: list[str], is_module: bool) -> None:
         del sys.path[0]
     if is_folder or not sys.flags.safe_path:
         sys.path.insert(0, os.getcwd() if is_module else path if is_folder else str(Path(path).resolve().parent))
-    folder = Path(sys.path[0])
+    folder = Path(sys.path[0]).resolve()
     sys.excepthook = _without_our_frames(sys.excepthook)
     after_import("torch", _watch_optimizers)
     try:

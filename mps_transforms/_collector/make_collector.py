@@ -9,7 +9,7 @@ from typing import Any, Literal, ParamSpec
 
 import torch
 from torchrl.collectors import BaseCollector
-from torchrl.envs import TransformedEnv
+from torchrl.envs import EnvBase, TransformedEnv
 
 from .. import _upstream
 from .._acting.acting_env import ActingEnv, split_at_cast, usable_env
@@ -123,6 +123,9 @@ def build_collector(
         kwargs["return_same_td"] = "replay_buffer" not in kwargs  # Delivery has made a copy, so TorchRL needn't.
         loan = Loan() if acts_on == CPU else None
         collector = construct(LocalCollector, acting[owners[0]], policies[0], loan, lean, **kwargs)
+        for each in (env, owners[0]):
+            if isinstance(each, EnvBase):
+                _upstream.set_collector(each, collector)
     if receivers:  # Only now, so that they find the user's policy.
         collector.register_scheme_receiver(receivers)
     return collector

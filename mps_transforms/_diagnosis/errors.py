@@ -34,10 +34,6 @@ _KNOWN = {  # For each kind of fault, the cause and the repair.
         "device = torch.device('mps')  # And torch.accelerator for torch.cuda. Or try mps-transforms run --device mps.",
     ),
 }
-_LOADING = (
-    "This line loads a file that holds float64 onto mps, which has none.",
-    "state = torch.load(path, map_location='cpu')  # load_state_dict then copies each tensor to where it belongs.",
-)
 
 
 def add_note(error: BaseException) -> str | None:
@@ -51,7 +47,7 @@ def add_note(error: BaseException) -> str | None:
     elif renamed := new_name(error):
         kind, (cause, repair) = "renamed", renamed
     elif kind := device_fault(error) or "":
-        cause, repair = _LOADING if kind == "float64" and _is_loading(error) else _KNOWN[kind]
+        cause, repair = _KNOWN[kind]
     else:
         return None
     findings = list(_in_the_policy(error)) or [Finding(kind, _users_line(error), cause, repair)]
@@ -68,10 +64,6 @@ def _in_the_policy(error: Exception) -> Iterator[Finding]:
             if found.where.startswith("policy."):
                 where = f"{found.where}, where policy is the {type(policy).__name__}"
                 yield Finding(found.kind, where, found.cause, found.repair)
-
-
-def _is_loading(error: Exception) -> bool:
-    return any(frame.f_code is torch.load.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _users_line(error: Exception) -> str:

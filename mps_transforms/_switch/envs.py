@@ -47,6 +47,7 @@ def hooks() -> Iterator[Hook]:
     yield from (Hook(cls, "to", _to) for cls in overriding(EnvBase, "to"))
     yield from (Hook(cls, "set_extra_state", _load) for cls in overriding(Transform, "set_extra_state"))
     yield from (Hook(ObservationNorm, name, _normalise) for name in ("_apply_transform", "_inv_apply_transform"))
+    yield _upstream.load_float64_on_the_cpu()  # The transforms of an env that is taken over save float64 state.
     yield Hook(EnvBase, "rollout", _roll_out)
     yield Hook(EnvMetaData, "metadata_from_env", _describe)
     yield Hook(EnvCreator, "init_", _try_creator)

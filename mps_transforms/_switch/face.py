@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -163,6 +163,10 @@ def give_face(env: Any, device: torch.device, reason: Reason) -> None:
         return
     host = _behind[env].host if env in _behind else object.__new__(type(env))
     object.__setattr__(host, "__dict__", vars(env))
+    for name, value in vars(env).items():
+        if isinstance(value, MethodType) and value.__self__ is env and not is_users(value):
+            # `_behind` holds the host for as long as the face lives, so a reference back would keep both for ever.
+            vars(env)[name] = MethodType(value.__func__, host)
     base = env.base_env if isinstance(env, TransformedEnv) else None
     if base is not None:
         give_face(base, device, reason)

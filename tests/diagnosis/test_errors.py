@@ -58,11 +58,3 @@ def test_a_name_that_torchrl_has_removed_gets_one_that_it_has(old):
         exec(f"from torchrl.envs import {old}")
     exec(repair := add_note(caught.value).splitlines()[-1].strip(), names := {})
     assert repair.split()[-1] in names
-
-
-@pytest.mark.only_on("mps")
-def test_a_file_with_float64_that_is_loaded_onto_mps_gets_its_own_repair(tmp_path):
-    torch.save(torch.ones(2).double(), tmp_path / "state.pt")
-    with pytest.raises((TypeError, RuntimeError)) as caught:
-        torch.load(tmp_path / "state.pt", map_location="mps")
-    assert "map_location='cpu'" in (note := add_note(caught.value)) and __file__ in note

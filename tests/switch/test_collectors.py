@@ -1,5 +1,10 @@
+import copy
 import functools
+import gc
+import subprocess
+import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -192,3 +197,51 @@ def test_a_gym_env_that_the_collector_moves_is_as_lean_as_any():
     with install():
         collector = Collector(envs.GymEnv("Pendulum-v1"), None, device=DEVICE, **SIZES)
     assert collector.path() == "the lean path"
+
+
+@pytest.mark.parametrize("make", [simulator, game])
+def test_an_env_knows_its_collector_and_can_still_be_copied(make):
+    with install():
+        env = make(DEVICE)
+        collector = Collector(env, player(DEVICE), **SIZES)
+        assert env.collector is collector
+        assert copy.deepcopy(env).collector is None
+
+
+def test_an_env_that_was_moved_is_freed_with_its_collector():
+    simulator(CPU)  # TorchRL keeps a traceback that holds the first env of a process.
+    with install():
+        env = simulator(CPU)
+        Collector(env, player(DEVICE), device=DEVICE, **SIZES).next()
+        freed = weakref.ref(env.unwrapped)
+    del env
+    for _ in range(3):  # Each weak table lets go of its values only once its key has been collected.
+        gc.collect()
+    assert freed() is None
+
+
+LEAVES_ITS_ENV_OPEN = """
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
+from torchrl.envs import GymEnv, ParallelEnv
+from mps_transforms import install
+
+def collect(features):
+    policy = TensorDictModule(torch.nn.Linear(features, 1), ["observation"], ["action"]).to("mps")
+    env = ParallelEnv(1, lambda: GymEnv("Pendulum-v1"), mp_start_method="spawn")
+    return Collector(env, policy, frames_per_batch=4, total_frames=4, device="mps").next()
+
+if __name__ == "__main__":
+    install()
+    try:
+        collect(features=8)
+    except RuntimeError:
+        print(collect(features=3).numel())
+"""
+
+
+@pytest.mark.processes
+def test_a_program_ends_though_its_collectors_failed_or_were_never_shut_down(tmp_path):
+    (tmp_path / "program.py").write_text(LEAVES_ITS_ENV_OPEN)
+    assert subprocess.check_output([sys.executable, tmp_path / "program.py"], text=True, timeout=200) == "4\n"

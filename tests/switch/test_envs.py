@@ -184,3 +184,20 @@ def test_an_env_on_the_cpu_is_left_as_it_is():
         made = [game(None), batched(functools.partial(game, "cpu")), envs.GymEnv(GAME).to(CPU)]
     assert [type(env) for env in made] == [envs.TransformedEnv, envs.SerialEnv, envs.GymEnv]
     assert made[2].reset()["observation"].dtype == torch.float64 and made[1].create_env_fn[0].func is game
+
+
+@pytest.mark.parametrize("part", [lambda env: env, lambda env: env.transform[0]], ids=["env", "normaliser"])
+def test_a_program_loads_its_own_checkpoint_onto_mps_with_all_its_digits(part, tmp_path):
+    def make():
+        stack = envs.Compose(envs.ObservationNorm(in_keys=["observation"]), envs.DoubleToFloat())
+        env = envs.TransformedEnv(envs.GymEnv("Hopper-v5", device=DEVICE), stack)
+        env.transform[0].init_stats(20)
+        return env
+
+    with install():
+        first, second = make(), make()
+        torch.save({"state": part(first).state_dict(), "weight": torch.ones(1)}, tmp_path / "saved.pt")
+        saved = torch.load(tmp_path / "saved.pt", map_location=DEVICE)
+        part(second).load_state_dict(saved["state"])
+        assert saved["weight"].is_mps and second.rollout(2)["observation"].is_mps
+    assert torch.equal(second.transform[0].loc, first.transform[0].loc)

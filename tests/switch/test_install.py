@@ -64,6 +64,7 @@ ReplayBuffer.update_priority(self, index, priority
 ReplayBuffer.update_if_present(self, index
 ReplayBuffer.submit_update_if_present(self, index
 TensorDictReplayBuffer.update_tensordict_priority(self, data
+torch._utils._rebuild_tensor(storage
 """.strip().splitlines()
 
 
@@ -87,7 +88,7 @@ def is_on():
 def test_every_hooked_name_is_pinned():
     found = list(map(described, all_hooks()))
     assert [pin for pin in HOOKED if not any(each.startswith(pin) for each in found)] == []
-    assert {hook.name for hook in all_hooks()} == {pin.partition("(")[0].partition(".")[2] for pin in HOOKED}
+    assert {hook.name for hook in all_hooks()} == {pin.partition("(")[0].rpartition(".")[2] for pin in HOOKED}
 
 
 def test_the_handle_puts_back_every_original():
