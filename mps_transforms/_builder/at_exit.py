@@ -12,14 +12,15 @@ _registered: weakref.WeakSet[ParallelEnv] = weakref.WeakSet()
 
 
 def close_at_exit(simulator: EnvBase) -> None:
-    """Close `simulator` before Python waits for its worker processes, which would otherwise never end.
+    """If `simulator` is a `ParallelEnv`, close it before Python waits for its workers, which would never end.
 
-    A stock collector closes its env when it is dropped, whereas ours leave the env open for its next user. Garbage
+    A stock collector closes its env when it is dropped, whereas this package's collectors leave it open. Garbage
     collection can't be relied on to close it: TorchRL keeps the `ImportError` of an optional library in a global, and
     that error's traceback holds the first env that the program has built.
     """
     if isinstance(simulator, ParallelEnv) and simulator not in _registered:
         _registered.add(simulator)
+        # A finaliser with a priority runs just before that wait. Unlike `atexit`, it runs in worker processes too.
         Finalize(simulator, _close, args=(weakref.ref(simulator),), exitpriority=0)
 
 

@@ -38,7 +38,7 @@ class Table:
     Attributes:
         content: The bytes that the file should have. They lack the rows that were written after the checkpoint, since
             the run trains on those frames again.
-        rows: The run's rows that `content` had when it was read, by their frames.
+        rows: The run's rows in the file, by their frames.
 
     Raises:
         ValueError: `content` isn't CSV, or has no header.
@@ -58,7 +58,7 @@ class Table:
             frames = self._frames_of(record)
             if frames is None:  # An empty row, a note or a summary.
                 kept.append(record)
-            elif _least_before_rounding(frames) <= saved_frames and not self._ends_within_frames(record):
+            elif _least_before_rounding(frames) <= saved_frames and not self._is_cut_in_frames_cell(record):
                 kept.append(record)
                 self.rows.setdefault(int(frames), self._figures_of(record) | {"frames": int(frames)})
         self.content = _encode("".join(record.text for record in kept))
@@ -95,7 +95,8 @@ class Table:
             for name in columns:
                 cell = self._cell(record, name)
                 last_mark = re.search(r"\d([.,])\d+([eE][+-]?\d+)?$", cell)
-                if last_mark and not re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell):
+                may_be_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell)  # Such as 1,000.
+                if last_mark and not may_be_thousands:
                     votes[last_mark[1]] += 1
         if votes["."] == votes[","]:
             return "," if self._delimiter == ";" else "."
@@ -105,6 +106,7 @@ class Table:
         """Return a cell as Python writes numbers: with a decimal point, and with no marks between groups of digits."""
         cell = re.sub(r"[\s'’]", "", self._cell(record, name)).replace("−", "-")
         group_mark = "," if self._decimal_mark == "." else "."
+        # Groups have three digits, or in Indian notation two, as in 10,00,000.
         if re.fullmatch(rf"-?[1-9]\d{{0,2}}([{group_mark}]\d{{2,3}})*[{group_mark}]\d{{3}}([.,]\d+)?", cell):
             cell = cell.replace(group_mark, "")
         return cell.replace(",", ".")
@@ -129,8 +131,8 @@ class Table:
                 figures[name] = int(value) if name == "episodes" and value.is_integer() else value
         return figures
 
-    def _ends_within_frames(self, record: _Record) -> bool:
-        """Tell whether a kill cut the record off in its frames, so that 640 may read as 6."""
+    def _is_cut_in_frames_cell(self, record: _Record) -> bool:
+        """Tell whether a kill cut the record off inside its `frames` cell, so that 640 may read as 6."""
         is_unfinished = not record.text.endswith(("\r", "\n")) and len(record.cells) < len(self._names)
         return is_unfinished and len(record.cells) == self._names.index("frames") + 1
 

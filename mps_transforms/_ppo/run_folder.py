@@ -28,7 +28,10 @@ Evaluate = Callable[[dict[str, Any]], float]
 
 
 class RunFolder:
-    """`path`, or by default the next free one of runs/ppo, runs/ppo-2, ... and the one last written to resume.
+    """The folder of one run, at `path`.
+
+    With no `path`, a new run takes the first free folder of runs/ppo, runs/ppo-2 and so on. A run that resumes or
+    overwrites takes the one of them that was written last.
 
     From `claim` to the end of the `with` block it is locked against other runs. A lock ends with its process too.
     """
@@ -44,7 +47,8 @@ class RunFolder:
         self._saved_frames = 0
         self._table: metrics.Table | None = None  # metrics.csv as this run left it.
         self._rows_in_table = 0
-        self._evaluated_best: tuple[bytes, float] | None = None  # A best.pt that has no score, and what it scored.
+        # Release 0.1.0 saved no score in best.pt. This is the content of such a file, and the result of evaluating it.
+        self._evaluated_best: tuple[bytes, float] | None = None
         if not self._any_free_one:
             self._check()
 
@@ -63,7 +67,7 @@ class RunFolder:
             self._lock = None
 
     def claim(self) -> None:
-        """Make the folder and lock it. A new run does that last, so that bad input leaves nothing behind."""
+        """Make the folder and lock it. A new run checks its options first, so that bad input leaves no folder."""
         if self._any_free_one:
             for self.path in _default_paths():
                 if not (self.path.is_file() or _holds_a_run(self.path)) and self._try_lock():
@@ -110,7 +114,7 @@ class RunFolder:
         """
         content = checkpoint.encode(state)
         is_new_run = not self._has_begun and not self._resumes
-        if is_new_run:
+        if is_new_run:  # Its first checkpoint replaces any earlier run, so it is written before the other files.
             self._write(checkpoint.FILE, content, obsolete=(checkpoint.BEST, _METRICS, _CURVE))
         # The checkpoint of a run in progress is written last. A kill then leaves a row too many, which the next resume
         # removes, and never a checkpoint whose row or best policy is lost.
@@ -251,6 +255,7 @@ def _latest_run() -> Path:
     """The default folder whose checkpoint was written last, whatever its number."""
     files = Path("runs").glob(f"ppo*/{checkpoint.FILE}")
     ours = [file for file in files if re.fullmatch(r"ppo(-[1-9]\d*)?", file.parent.name)]
+    # If two times are equal, the higher number wins. Comparing lengths first puts ppo-10 after ppo-9.
     latest = max(ours, key=lambda file: (file.stat().st_mtime_ns, len(str(file)), file), default=None)
     return next(_default_paths()) if latest is None else latest.parent
 

@@ -18,12 +18,18 @@ _RUNTIME = "__mps_transforms__"  # The name under which a rewritten module impor
 _DEVICE_TEXT = re.compile(r"cuda(:(\d+|%[ds]|\{\w*\})?)?")  # "cuda", "cuda:0", or a template such as "cuda:%d".
 _DEVICE_KEYWORD = re.compile(r"(\w+_)?device(_type)?|map_location")
 _QUESTIONS = ("is_available", "device_count")
-_LOOKUP_METHODS = ("startswith", "endswith", "find", "get")
-_TAKE_PLAIN_TEXT = ("print", "getattr", "hasattr", "setattr", "pop", "setdefault")
+_LOOKUP_METHODS = ("startswith", "endswith", "find", "get")  # These look for their argument in their object.
+_ATTRIBUTE_FUNCTIONS = ("getattr", "hasattr", "setattr")  # The second argument is the name of an attribute.
+_TEXT_FUNCTIONS = (
+    "print",
+    "join",
+    "pop",
+    "setdefault",
+)  # A "cuda" that is given to these is a word, a folder or a key.
 
 
 class Change(NamedTuple):
-    """One change to the program, for the log."""
+    """One change to the program, for the log. A file with a question and a device would gain from `--device mps`."""
 
     line: int
     description: str
@@ -51,7 +57,6 @@ class _Rewriter(ast.NodeTransformer):
         self._names = names
         self._file = file
         self._kept_texts: set[ast.AST] = set()  # Each "cuda" that isn't a device which the program chooses.
-        self._is_in_cuda_branch = False
 
     # The module `torch.cuda`, the method `cuda` and the attribute `is_cuda`.
 
@@ -63,7 +68,7 @@ class _Rewriter(ast.NodeTransformer):
             bound = alias.asname or alias.name
             if imported == "torch.cuda" and bound.isidentifier():
                 source = f"import {cuda_equivalents.__name__} as {bound}"
-            elif imported == f"torch.cuda.{alias.name}" and alias.name in ("*", *cuda_equivalents.__all__):
+            elif getattr(node, "module", None) == "torch.cuda" and alias.name in ("*", *cuda_equivalents.__all__):
                 source = f"from {cuda_equivalents.__name__} import {ast.unparse(alias)}"
             else:
                 continue
@@ -99,25 +104,30 @@ class _Rewriter(ast.NodeTransformer):
             self.generic_visit(node)
             node.func = self._call_runtime("method", node.func, "mps")
             return node
-        first = node.args[0] if node.args else node
-        if isinstance(node.func, ast.Attribute) and method in _LOOKUP_METHODS and self._keep_texts(first):
+        if method in ("to", "copy_"):
+            self._make_blocking(node)
+        if not node.args:
+            return self.generic_visit(node)
+        first = node.args[0]
+        function = self._names.full_name(node.func)
+        if isinstance(node.func, ast.Attribute) and method in _LOOKUP_METHODS and _device_texts_in(first):
+            self._kept_texts.update(_device_texts_in(first))
             self.generic_visit(node)
             node.func.value = self._with_cuda_names(node.func.value)
             return node
-        function = self._names.full_name(node.func)
-        if (method or function) in _TAKE_PLAIN_TEXT and self._names.full_name(first) != "torch":
-            self._kept_texts.update(node.args[:2] if function.endswith("attr") else node.args)
-        if method in ("to", "copy_"):
-            self._make_blocking(node)
+        if (method or function) in _TEXT_FUNCTIONS:
+            self._kept_texts.update(node.args)
+        if function in _ATTRIBUTE_FUNCTIONS and self._names.full_name(first) != "torch":
+            self._kept_texts.update(node.args[:2])  # But `getattr(torch, "cuda")` does become `torch.mps`.
         if function == "torch.device" and isinstance(first, ast.Constant) and first.value == 0:
             node.args[0] = ast.copy_location(ast.Constant("cuda:0"), first)  # A bare index means a CUDA GPU.
         self.generic_visit(node)
-        if node.args and (method == "to" or function == "torch.device"):
+        if method == "to" or function == "torch.device":
             node.args[0] = self._as_device(node.args[0])
         return node
 
     def _make_blocking(self, call: ast.Call) -> None:
-        """CUDA has read ordinary memory when a non-blocking upload returns. `mps` reads it later, edited or not."""
+        """Make the copy block. On `mps`, unlike on CUDA, editing the source too early corrupts an upload."""
         for keyword in call.keywords:
             if keyword.arg == "non_blocking" and ast.unparse(keyword.value) != "False":
                 self._note(keyword.value, f"`{ast.unparse(keyword)}` is now `non_blocking=False`")
@@ -135,6 +145,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_keyword(self, node: ast.keyword) -> ast.AST:
         if node.arg == "dest":  # In argparse, this is the name of a setting.
             return node
+        if node.arg == "choices" and isinstance(node.value, ast.List | ast.Tuple):  # The command line may name either.
+            node.value.elts += [self.visit(text) for text in _device_texts_in(node.value)]
+            return node
         self.generic_visit(node)
         if _DEVICE_KEYWORD.fullmatch(node.arg or ""):
             node.value = self._as_device(node.value)
@@ -142,28 +155,27 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Dict(self, node: ast.Dict) -> ast.AST:
         keys = [key.value for key in node.keys if isinstance(key, ast.Constant)]
-        is_keyed_by_device = "cpu" in keys and "mps" not in keys
-        if not is_keyed_by_device:
+        if "cpu" not in keys or "mps" in keys:  # The keys are names of settings, or `mps` has an entry of its own.
             self._kept_texts.update(key for key in node.keys if key is not None)
         return self.generic_visit(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        is_lookup = isinstance(node.slice, ast.Constant) and self._keep_texts(node.slice)
-        self.generic_visit(node)
-        if is_lookup and isinstance(node.ctx, ast.Load):
+        if not _is_device_text(node.slice):
+            return self.generic_visit(node)
+        node.value = self.visit(node.value)
+        if isinstance(node.ctx, ast.Load):
             node.value = self._with_cuda_names(node.value)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         operands = [node.left, *node.comparators]
-        are_texts = [self._keep_texts(operand) for operand in operands]
-        if not any(are_texts):
+        if not any(_device_texts_in(operand) for operand in operands):
             return self.generic_visit(node)
         self._note(node, f"`{ast.unparse(node)}` now takes mps for CUDA")
-        for index, is_text in enumerate(are_texts):
-            operands[index] = self.visit(operands[index])
-            if not is_text:
-                operands[index] = self._with_cuda_names(operands[index])
+        for index, operand in enumerate(operands):
+            texts = _device_texts_in(operand)
+            self._kept_texts.update(texts)
+            operands[index] = self.visit(operand) if texts else self._with_cuda_names(self.visit(operand))
         node.left, *node.comparators = operands
         return node
 
@@ -172,23 +184,19 @@ class _Rewriter(ast.NodeTransformer):
             return node
         return ast.copy_location(ast.MatchOr([node, ast.MatchValue(self.visit(node.value))]), node)
 
-    # The two exceptions to the rule, which `cuda_branches` explains.
+    # Branches that need CUDA itself, and tests for `fork`. `cuda_branches` explains why these differ from CUDA.
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
-        was_in_cuda_branch = self._is_in_cuda_branch
-        self._is_in_cuda_branch = was_in_cuda_branch or self._names.is_about_cuda(node.test)
         is_statement = isinstance(node, ast.If)
         branches: list[Any] = [node.body, node.orelse] if is_statement else [[node.body], [node.orelse]]
         body_needs, else_needs = (self._names.cuda_only_name(branch) for branch in branches)
-        if self._is_in_cuda_branch and (body_needs or else_needs):
+        if (body_needs or else_needs) and self._names.is_about_cuda(node.test):
             needed = body_needs or else_needs
             self._note(node, f"the branch of `if {ast.unparse(node.test)}` that needs `{needed}` is not taken")
             operator = ast.And() if body_needs else ast.Or()  # The test is still evaluated, since it may have effects.
             outcome = ast.copy_location(ast.Constant(not body_needs), node.test)
             node.test = ast.copy_location(ast.BoolOp(operator, [node.test, outcome]), node.test)
-        self.generic_visit(node)
-        self._is_in_cuda_branch = was_in_cuda_branch
-        return node
+        return self.generic_visit(node)
 
     visit_IfExp = visit_If
 
@@ -200,13 +208,6 @@ class _Rewriter(ast.NodeTransformer):
                     self._note(operand, f"`{ast.unparse(operand)}` is now {value} beside the test for CUDA")
                     node.values[index] = ast.copy_location(ast.Constant(value), operand)
         return self.generic_visit(node)
-
-    def _keep_texts(self, node: ast.AST) -> bool:
-        """If `node` is the text "cuda" or a literal collection with it, leave that text unchanged and return true."""
-        members = node.elts if isinstance(node, ast.Tuple | ast.List | ast.Set) else [node]
-        texts = [member for member in members if _is_device_text(member)]
-        self._kept_texts.update(texts)
-        return bool(texts)
 
     def _with_cuda_names(self, node: ast.expr) -> ast.expr:
         return self._call_runtime("as_cuda", node)
@@ -228,6 +229,12 @@ class _Rewriter(ast.NodeTransformer):
 
 def _is_device_text(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and isinstance(node.value, str) and bool(_DEVICE_TEXT.fullmatch(node.value))
+
+
+def _device_texts_in(node: ast.expr) -> list[ast.expr]:
+    """`node` if it is a text such as "cuda", or those texts among its members if it is a literal collection."""
+    members = node.elts if isinstance(node, ast.Tuple | ast.List | ast.Set) else [node]
+    return [member for member in members if _is_device_text(member)]
 
 
 def _located(new: Any, old: ast.AST) -> Any:

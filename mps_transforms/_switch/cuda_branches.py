@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from . import cuda_equivalents
 
 _WORK_WITHOUT_CUDA = {*cuda_equivalents.__all__, "amp", "is_initialized", "OutOfMemoryError"}
-_DECIDED_ELSEWHERE = (ast.If, ast.IfExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_MAY_NEVER_RUN = (ast.If, ast.IfExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Names:
@@ -22,7 +22,9 @@ class Names:
     def __init__(self, tree: ast.Module) -> None:
         self._imported: dict[str, str] = {}
         self._cuda_flags: set[str] = set()
-        self._fork_flags = {"is_fork": False}  # A notebook sets it in an earlier cell.
+        # The value of each flag if the start method isn't `fork`. TorchRL's tutorials call theirs `is_fork`, and in a
+        # notebook it may have been set in an earlier cell, which this tree doesn't include.
+        self._fork_flags = {"is_fork": False}
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -36,16 +38,15 @@ class Names:
             self._note_flags(assignment)
 
     def _note_flags(self, assignment: ast.Assign) -> None:
-        is_test = isinstance(assignment.value, ast.BoolOp | ast.UnaryOp | ast.Compare | ast.Name)
-        is_question = self.full_name(getattr(assignment.value, "func", assignment)).startswith("torch.cuda.")
-        without_fork = self.value_without_fork(assignment.value)
-        for target in assignment.targets:
-            if without_fork is not None:
-                self._fork_flags[self.full_name(target)] = without_fork
-            elif is_question or (is_test and self.is_about_cuda(assignment.value)):
-                self._cuda_flags.add(self.full_name(target))
-        self._cuda_flags.discard("")
-        self._fork_flags.pop("", None)
+        value = assignment.value
+        names = [name for name in map(self.full_name, assignment.targets) if name]
+        without_fork = self.value_without_fork(value)
+        is_test = isinstance(value, ast.BoolOp | ast.UnaryOp | ast.Compare | ast.Name)
+        calls_cuda = isinstance(value, ast.Call) and self.full_name(value.func).startswith("torch.cuda.")
+        if without_fork is not None:
+            self._fork_flags.update(dict.fromkeys(names, without_fork))
+        elif calls_cuda or (is_test and self.is_about_cuda(value)):
+            self._cuda_flags.update(names)
 
     def full_name(self, node: ast.AST) -> str:
         """The dotted name of `node` with its import resolved, or an empty text if `node` is no name."""
@@ -60,10 +61,10 @@ class Names:
         return isinstance(node, ast.Name) and self._imported.get(node.id, "torch") == "torch"
 
     def is_about_cuda(self, test: ast.expr) -> bool:
-        """Whether `test` speaks of CUDA or the GPU, or reads a flag that was set from such a test."""
+        """Whether `test` speaks of CUDA, the GPU, a graph or a stream, or reads a flag set from such a test."""
         for node in ast.walk(test):
             text = str(node.value) if isinstance(node, ast.Constant) else self.full_name(node)
-            if text in self._cuda_flags or re.search("cuda|gpu", text, re.IGNORECASE):
+            if text in self._cuda_flags or re.search("cuda|gpu|graph|stream", text, re.IGNORECASE):
                 return True
         return False
 
@@ -90,6 +91,6 @@ class Names:
 def _always_run(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
     """`nodes` and their parts, less inner branches and functions, which may never run."""
     for node in nodes:
-        if not isinstance(node, _DECIDED_ELSEWHERE):
+        if not isinstance(node, _MAY_NEVER_RUN):
             yield node
             yield from _always_run(list(ast.iter_child_nodes(node)))

@@ -22,8 +22,8 @@ def module(value: Any) -> Any:
     return cuda_equivalents if value is sys.modules.get("torch.cuda") else value
 
 
-def method(cuda: Any, device: str) -> Any:
-    """A function that moves to `device`, if `cuda` is the `cuda` method of a tensor, a module, a tensordict or a spec.
+def method(cuda: Any, target: str) -> Any:
+    """A function that moves to `target`, if `cuda` is the `cuda` method of a tensor, a module, a tensordict or a spec.
 
     A `cuda` method of the program's own class is returned as it is, and so still runs.
     """
@@ -31,8 +31,8 @@ def method(cuda: Any, device: str) -> Any:
         return cuda
     owner = getattr(cuda, "__self__", None)
     if owner is None:  # The call names the class, as in `torch.nn.Module.cuda(self)`.
-        return functools.partial(_move, device)
-    return functools.partial(_move, device, owner)
+        return functools.partial(_move, target)
+    return functools.partial(_move, target, owner)
 
 
 def is_cuda(owner: Any) -> Any:
@@ -66,7 +66,8 @@ def as_cuda(value: Any) -> Any:
     if type(value) in (list, tuple, set):
         return type(value)(as_cuda(member) for member in value)
     if type(value) is dict:
-        return {as_cuda(key): member for key, member in value.items()} | value
+        renamed = {as_cuda(key): member for key, member in value.items()}
+        return renamed | value  # If the dict has a "cuda" entry of its own, that entry stays.
     return value
 
 
@@ -85,7 +86,11 @@ def _is_from_a_library(member: Any) -> bool:
 
 
 def _move(target: str, owner: Any, /, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    """Move `owner` to `target`, and always block: on `mps`, a later edit of the source would corrupt the upload."""
+    """Move `owner` to `target`. The other arguments are those of `Tensor.cuda`, and two of them are ignored.
+
+    `device` can only name the one GPU. And the move always blocks, because on `mps` a later edit of the source would
+    corrupt a non-blocking upload.
+    """
     torch = sys.modules["torch"]
     if isinstance(owner, torch.nn.Module):
         return torch.nn.Module.to(owner, target)  # Like `Module.cuda`, this doesn't call a subclass's `to`.

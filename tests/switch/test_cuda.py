@@ -95,7 +95,7 @@ def test_a_class_keeps_its_own_cuda_method():
         f"result = 'plain'\nif {ASK}:\n result = torch.cuda.CUDAGraph()",
         f"fast = {ASK}\nif not fast:\n result = 'plain'\nelse:\n result = torch.cuda.Stream()",
         f"from torch.cuda import Stream\nresult = Stream() if {ASK} else 'plain'",
-        f"if {ASK}:\n result = 'plain'\n if True:\n  result = torch.cuda.Stream()",
+        f"if {ASK}:\n result = 'plain'\n use_graphs = True\n if use_graphs:\n  result = torch.cuda.Stream()",
     ],
 )
 def test_a_branch_that_needs_cuda_itself_is_not_taken_and_is_named(source):
@@ -106,7 +106,18 @@ def test_a_branch_that_needs_cuda_itself_is_not_taken_and_is_named(source):
 
 def test_a_branch_whose_condition_is_about_something_else_is_never_dropped():
     with pytest.raises(RuntimeError):
-        run("step = 0\nif step % 100 == 0:\n saved = True\n torch.cuda.CUDAGraph().replay()")
+        run(f"step = 0\nif {ASK}:\n if step % 100 == 0:\n  saved = True\n  torch.cuda.CUDAGraph().replay()")
+
+
+def test_the_command_line_may_name_cuda_or_mps():
+    source = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+        lines = [], ["--device", "cuda"], ["--device", "mps"], ["--device", "cpu"]
+        result = [torch.device(parser.parse_args(line).device).type for line in lines]
+    """
+    assert run(textwrap.dedent(source))[0]["result"] == ["mps", "mps", "mps", "cpu"]
 
 
 @pytest.mark.parametrize("move", ["cuda(non_blocking=True)", "to('cuda', non_blocking=True)"])
