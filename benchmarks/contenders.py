@@ -36,6 +36,27 @@ def ours(workload, frames, simulator=lambda workload: workload.simulator(), stat
     return make_collector(env, workload.actor(env, device), frames_per_batch=frames, **options).next
 
 
+def batched(workload, frames, processes=1, **options):
+    """The batch that `num_envs=` makes."""
+    from mps_transforms import make_collector, mps_ready
+
+    options |= {"num_envs": workload.envs, "processes": processes, "normalize": True, "device": DEVICE, "seed": 0}
+    env = mps_ready(workload.gym, *workload.transforms(), **options)
+    return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames).next
+
+
+def ale_vector_env(workload, threads=1):
+    workload.gym().close()  # This registers ALE's ids.
+    return gymnasium.make_vec(workload.name, workload.envs, num_threads=threads, repeat_action_probability=0)
+
+
+def atari_pool(workload):
+    import envpool
+
+    name = workload.name.removeprefix("ALE/")
+    return envpool.make_gymnasium(name, num_envs=workload.envs, num_threads=1, episodic_life=True, reward_clip=True)
+
+
 def stable_baselines(workload, frames, batched="DummyVecEnv", **batching):
     """Its on-policy loop also runs the critic, which the others leave to the learner."""
     from sb3_contrib import RecurrentPPO
@@ -95,6 +116,8 @@ def by_hand(workload, frames):
     return collect
 
 
+TORCHRLS_ENVS = set(WORKLOADS) - {"Pong, 8 envs"}
+
 # The name, the function and its options, and the workloads that it runs (all, if none are named).
 CONTENDERS = [
     ("Stock TorchRL, all on the CPU", stock, {}, ()),
@@ -102,15 +125,19 @@ CONTENDERS = [
         "Stock TorchRL, actor on mps",
         stock,
         {"policy_on": DEVICE, "policy_device": DEVICE, "env_device": "cpu"},
-        set(WORKLOADS) - {"LSTM"},  # It can't stack a recurrent state that is on two devices.
+        TORCHRLS_ENVS - {"LSTM"},  # It can't stack a recurrent state that is on two devices.
     ),
-    ("mps-transforms", ours, {}, ()),
+    ("mps-transforms", ours, {}, TORCHRLS_ENVS),
+    ("mps-transforms, num_envs=", batched, {}, ("16 envs",)),
+    ("mps-transforms, num_envs= and info=", batched, {"info": ["reward_survive", "is_success"]}, ("16 envs",)),
+    ("mps-transforms, ALE's vector env", ours, {"simulator": ale_vector_env}, ("Pong, 8 envs",)),
+    ("mps-transforms, EnvPool's Atari", ours, {"simulator": atari_pool}, ("Pong, 8 envs",)),
     ("mps-transforms, running statistics", ours, {"stats": "running"}, ("tutorial", "16 envs")),
     ("mps-transforms, vector env", ours, {"simulator": vector_env}, ("16 envs",)),
     ("mps-transforms, EnvPool", ours, {"simulator": pool}, ("16 envs",)),
     ("mps-transforms, all on the CPU", ours, {"device": "cpu"}, ("Pong", "one frame")),
-    ("mps-transforms, lean=False", ours, {"lean": False}, ()),
-    ("mps-transforms, actor on mps", ours, {"act_on": "device"}, ()),
+    ("mps-transforms, lean=False", ours, {"lean": False}, TORCHRLS_ENVS),
+    ("mps-transforms, actor on mps", ours, {"act_on": "device"}, TORCHRLS_ENVS),
     ("Stable-Baselines3", stable_baselines, {}, ()),
     ("Hand-written loop", by_hand, {}, ("tutorial", "own network", "16 envs", "Humanoid", "pixels")),
 ]

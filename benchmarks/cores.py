@@ -11,21 +11,14 @@ import warnings
 from statistics import median
 
 import psutil
-from contenders import DEVICE, ours, stable_baselines
+from contenders import batched, ours, stable_baselines
 from workloads import Workload
 
-from mps_transforms import make_collector, mps_ready
-from mps_transforms._builder.processes import fast_cores
+from mps_transforms._simulators.cores import fast_cores
 
 WORKLOADS = {"64 Hoppers": Workload("Hopper-v5", envs=64), "16 Humanoids": Workload("Humanoid-v5", envs=16)}
 FRAMES = 4096
 OPEN_FILES = 1024
-
-
-def in_processes(workload, frames, processes):
-    options = {"num_envs": workload.envs, "processes": processes, "normalize": True, "device": DEVICE, "seed": 0}
-    env = mps_ready(workload.name, *workload.transforms(), **options)
-    return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames).next
 
 
 def pool(workload):
@@ -39,8 +32,8 @@ CONTENDERS = {  # Unless they fork, 64 of SubprocVecEnv's workers each import Py
     "Stable-Baselines3, SubprocVecEnv": functools.partial(
         stable_baselines, batched="SubprocVecEnv", start_method="fork"
     ),
-    "mps-transforms, one process": functools.partial(in_processes, processes=1),
-    "mps-transforms, all cores": functools.partial(in_processes, processes=fast_cores()),
+    "mps-transforms, one process": functools.partial(batched, processes=1),
+    "mps-transforms, all cores": functools.partial(batched, processes=fast_cores()),
     "mps-transforms, EnvPool": functools.partial(ours, simulator=pool),
 }
 

@@ -17,6 +17,11 @@ class Scaled(nn.Module):
         return pixels.movedim(-1, -3) / 255
 
 
+class AsFloat(nn.Module):
+    def forward(self, frames):
+        return frames / 255
+
+
 class OwnNetwork(nn.Module):
     """The tutorial's network as a user would write it."""
 
@@ -153,6 +158,25 @@ class Atari(Workload):
         return nn.Sequential(convolutions, MLP(64 * 7 * 7, 6, num_cells=[512], activation_class=nn.ReLU))
 
 
+@dataclass(frozen=True)
+class NativeAtari(Atari):
+    """A native vector env prepares and stacks the frames, which stay uint8 until the network reads them."""
+
+    def simulator(self, seed=0):
+        """Stock TorchRL takes a vector env only if it resets itself within the step."""
+        self.gym().close()  # This registers ALE's ids.
+        options = {"num_threads": 1, "repeat_action_probability": 0, "autoreset_mode": "SameStep"}
+        return GymWrapper(gymnasium.make_vec(self.name, self.envs, **options))
+
+    def transforms(self):
+        return [envs.RewardSum()]
+
+    def actor(self, env, device="cpu"):
+        module = TensorDictModule(nn.Sequential(AsFloat(), self.network()), ["observation"], ["logits"])
+        actor = ProbabilisticActor(module, ["logits"], return_log_prob=True, distribution_class=OneHotCategorical)
+        return actor.to(torch.device(device))
+
+
 WORKLOADS = {
     "tutorial": Workload("InvertedDoublePendulum-v4"),
     "own network": Workload("InvertedDoublePendulum-v4", own_network=True),
@@ -163,5 +187,6 @@ WORKLOADS = {
     "subclass": Workload("InvertedDoublePendulum-v4", adapter=OwnAdapter),
     "LSTM": Workload("InvertedDoublePendulum-v4", recurrent=True, layers=1),
     "Pong": Atari("ALE/Pong-v5", frames=250),
+    "Pong, 8 envs": NativeAtari("ALE/Pong-v5", envs=8, frames=256),
     "one frame": Workload("Hopper-v5", frames=1, layers=2),
 }

@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = {"_transfer": 1, "_transforms": 2, "_builder": 3, "_acting": 4, "_export": 5}
-LAYERS |= {
+LAYERS = {
+    "_transfer": 1,
+    "_transforms": 2,
+    "_simulators": 2,
+    "_builder": 3,
+    "_acting": 4,
     "_lean": 5,
     "_export": 5,
     "_collector": 6,

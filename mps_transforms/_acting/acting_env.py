@@ -13,12 +13,12 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from .. import _upstream
 from .._builder.adoption import as_transforms, place
-from .._builder.gymnasium_envs import count_from_zero
 from .._builder.mps_ready import mps_ready
 from .._builder.pipeline import Pipeline
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import enters_publicly, is_misplaced
 from .._builder.state import load_state, state_of
+from .._simulators.gymnasium_envs import count_from_zero
 from .._transfer.devices import CPU, DeviceLike, is_on_device
 from .._transfer.layers import unwrap
 from .._transfer.simulator_side import home_of
@@ -126,10 +126,10 @@ class ActingEnv(ReadyEnv):
         return self
 
     def state_dict(self, **kwargs: Any) -> dict[str, Any]:
-        return state_of(self.owner.transform, **kwargs)
+        return state_of(self.owner, **kwargs)
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
-        load_state(self.owner.transform, state_dict, **kwargs)
+        load_state(self.owner, state_dict, **kwargs)
         self.empty_cache()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -14,22 +14,22 @@ from torchrl import envs
 from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, Transform
 
+from .._simulators.gymnasium_envs import count_from_zero
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transfer.layers import unwrap
+from .._transfer.paths import path_of
 from .._transfer.trees import as_keys
 from .._transfer.twins import link_action_specs
 from .._transforms.calibration import check_frames
 from .._transforms.casts import KeyedDeviceCast, cast_to
 from .adoption import as_transforms
 from .assembly import assemble
-from .gymnasium_envs import count_from_zero
 from .normalize import set_running, with_normalisers
 from .pipeline import Pipeline
-from .processes import check_processes
 from .ready_env import ReadyEnv
 from .seeds import new_seed
 from .sharing import with_followers
-from .simulator import enters_publicly, make_batch, make_env, settle
+from .simulator import check_processes, enters_publicly, make_batch, make_env, settle, with_info
 
 _ADDED_AS = "_added_by_mps_ready_as"
 
@@ -45,6 +45,7 @@ def mps_ready(
     stats: Literal["fixed", "running"] | EnvBase = "fixed",
     seed: int | None = None,
     processes: int | Literal["auto"] = 1,
+    info: NestedKey | Iterable[NestedKey] | None = None,
 ) -> ReadyEnv:
     """Make `env` deliver float32 data on the device, while its simulator and its transforms run where they belong.
 
@@ -66,6 +67,8 @@ def mps_ready(
         seed: The same seed gives the same statistics and episodes. As `env.set_seed` does, it seeds PyTorch too.
         processes: Share the `num_envs` simulators, which must be Gymnasium's, among so many processes, this one
             included. The batch is the same for any number. `"auto"` takes as many fast cores as the envs keep busy.
+        info: Entries of Gymnasium's `info` to put under `("next", "info", ...)`. Each is one float32 for each env,
+            shaped like `done`, and NaN where a step lacks it. A tuple names a nested entry.
 
     Returns:
         A `TransformedEnv` that ends in the cast.
@@ -75,6 +78,7 @@ def mps_ready(
     _check_options(stats, seed)
     check_processes(processes, num_envs)
     added = as_transforms(transforms)
+    info_paths = None if info is None else [path_of(key) for key in as_keys(info)]
     device = None if device is None else resolve_device(device)
     if seed is not None:
         torch.manual_seed(seed)
@@ -90,6 +94,8 @@ def mps_ready(
     cast = cast_to(device, keys)
 
     simulator = settle(simulator)
+    if info_paths is not None:
+        simulator = with_info(simulator, info_paths)
     count_from_zero(simulator)
     if isinstance(stats, EnvBase):
         stack = with_followers(stack, stats)
@@ -114,9 +120,7 @@ def mps_ready(
         simulator.set_seed(int(seed))
     if isinstance(env, ReadyEnv):
         pipeline.source = env.transform.source
-    elif num_envs is not None:
-        pipeline.source = CloudpickleWrapper(functools.partial(make_batch, env, num_envs))
-    elif isinstance(env, str) or (callable(env) and not isinstance(env, EnvBase)):
+    elif num_envs is None and (isinstance(env, str) or (callable(env) and not isinstance(env, EnvBase))):
         pipeline.source = env if isinstance(env, str) else CloudpickleWrapper(env)
     return ready
 

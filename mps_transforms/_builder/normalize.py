@@ -11,14 +11,14 @@ from torchrl import envs
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
-from .._transfer.paths import key_of
+from .._simulators.info import GROUP, info_keys
+from .._transfer.paths import key_of, path_of
 from .._transfer.trees import dtype_of, spec_keys, spec_leaves, unknown_key
 from .._transforms.casts import SafeDeviceCast
 from .._transforms.norm import ObservationNorm
 from .._transforms.stack import specs_before
 from .adoption import adopt, duplicate
 from .assembly import assemble
-from .info import info_keys
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
 from .sharing import NORMALISERS
@@ -40,7 +40,7 @@ def with_normalisers(
     draft = ReadyEnv(simulator, Pipeline())  # Many transforms know their keys and specs only in an env.
     assemble(draft.transform, copies, SafeDeviceCast(device), calibrated=False)
     stages, state_keys = _stages(draft, copies), set(spec_keys(draft.full_state_spec))
-    final, reported = list(stages[-1]), info_keys(simulator) if keys is None else []
+    final, reported = list(stages[-1]), info_keys(simulator)
     # These finish what the simulator emits: a vector env's last observation of an episode is in its info until then.
     front = max((i + 1 for i, t in enumerate(transforms) if isinstance(t, envs.VecGymEnvTransform)), default=0)
     covered = {key for t in transforms if isinstance(t, NORMALISERS) for key in t.out_keys}
@@ -53,6 +53,8 @@ def with_normalisers(
         is_vector = any(stages[i][key].is_vector for i in (index, -1) if key in stages[i])
         if keys is None and (key in state_keys or key in reported or not is_vector):
             continue
+        if key in reported and path_of(key)[0] == GROUP:
+            raise ValueError(f"{key!r} comes from info=, and is NaN where a step lacks it. Leave it out of normalize=.")
         if key in state_keys:
             raise ValueError(
                 f"{key!r} is also state that the env reads back, so normalising it in place would change the "

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from textwrap import indent
 from typing import Any, NoReturn, Self
 
 from tensordict import NestedKey, unravel_key
 from torchrl.envs import AsyncEnvPool, EnvBase
+from torchrl.envs.batched_envs import BatchedEnvBase
 
+from .._simulators import mapping
+from .._simulators.batch_env import BatchEnv, refuse_info_reader
+from .._simulators.info import forgiving
 from .._transfer.devices import DeviceLike, is_accelerator
 from .._transfer.layers import flatten, unwrap
 from .._transfer.trees import unknown_key
@@ -18,7 +23,6 @@ from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast, cas
 from .._transforms.norm import calibrate, normalisers
 from .adoption import as_transforms, place
 from .assembly import assemble
-from .info import forgiving
 from .pipeline import Pipeline
 from .state import load_state, state_of
 from .stepping import CastEnv
@@ -89,23 +93,49 @@ class ReadyEnv(CastEnv):
 
     def auto_register_info_dict(self, ignore_private: bool = True, *, info_dict_reader: Any = None) -> Self:
         """Add the numbers and flags in the simulator's `info` to the data and the specs, and return this env."""
+        self._check_reads_info()
         reader = forgiving(info_dict_reader, ignore_private)
         _, primers = unwrap(self.base_env.auto_register_info_dict(ignore_private, info_dict_reader=reader))
         return self.insert_transform(0, primers)
 
     def set_info_dict_reader(self, info_dict_reader: Any = None, ignore_private: bool = True) -> Self:
         """Read the simulator's `info` entries with the given reader, and return this env."""
+        self._check_reads_info()
         self.base_env.set_info_dict_reader(forgiving(info_dict_reader, ignore_private), ignore_private)
         self.empty_cache()
         return self
 
+    def _check_reads_info(self) -> None:
+        if isinstance(self.base_env, BatchEnv | BatchedEnvBase):
+            refuse_info_reader()
+
+    def map_simulators(self, function: Callable[..., Any], *values: Any) -> list[Any]:
+        """Call `function(simulator, *its_values)` for each simulator, in the process where that simulator lives.
+
+        Args:
+            function: Reads or edits one simulator, and returns plain data. The simulator is the Gymnasium env with its
+                wrappers, or else the TorchRL env.
+            *values: Lists with one item for each simulator.
+
+        Returns:
+            The results, in the order of the simulators.
+        """
+        arguments = mapping.arguments_by_simulator(function, values, mapping.count_simulators(self))
+        if mapping.innermost(self) in mapping.copied_to_workers:
+            warnings.warn(
+                "A collector's workers have simulators of their own, which env.map_simulators doesn't reach. "
+                "Call collector.map_simulators to reach those.",
+                stacklevel=2,
+            )
+        return mapping.map_simulators(self, function, arguments)
+
     def state_dict(self, **kwargs: Any) -> dict[str, Any]:
-        """The state of the transforms, statistics included."""
-        return state_of(self.transform, **kwargs)
+        """The state of the transforms with their statistics, and the statistics of Gymnasium's own normalisers."""
+        return state_of(self, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
-        """Load the state of the transforms. On an error the statistics stay as they were."""
-        load_state(self.transform, state_dict, **kwargs)
+        """Load what `state_dict` gives. On an error the statistics stay as they were."""
+        load_state(self, state_dict, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "transform" and self.transform is not None:

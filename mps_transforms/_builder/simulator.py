@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -16,12 +15,14 @@ from torchrl.envs import EnvBase, EnvCreator, SerialEnv, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
+from .._simulators import gymnasium_envs
+from .._simulators.batch_env import BatchEnv
+from .._simulators.info import add_named_info
+from .._simulators.info_values import InfoPath
 from .._transfer.device_errors import device_fault
 from .._transfer.devices import CPU, is_accelerator
 from .._transfer.layers import host_of, layers, unwrap
 from .._transfer.pytrees import brought_down
-from . import gymnasium_envs
-from .processes import spread
 from .seeds import new_seed, seeds_given
 from .stepping import CastEnv
 
@@ -58,14 +59,57 @@ def make_batch(source: Any, count: int, processes: int | str = 1) -> EnvBase:
             f"num_envs needs an id or a function to make each member, and got one {type(source).__name__}. "
             "Write mps_ready(lambda: GymEnv(...), num_envs=n), or leave num_envs out if this is a batch already."
         )
-    make = functools.partial(make_env, source) if isinstance(source, str) else _Member(source)
-    with contextlib.nullcontext([]) if isinstance(source, str) else seeds_given() as seeds:
-        batch = SerialEnv(int(count), make)  # This makes one member, for its specs.
-    if processes != 1:
-        with torch.random.fork_rng(devices=[]), DevicesMeanCPU():
-            spread(batch, source, processes)
+    with DevicesMeanCPU(), seeds_given() as seeds:
+        first = source if isinstance(source, str) else source()
+    if isinstance(first, str) or gymnasium_envs.is_single_env(first):
+        batch = _gymnasium_batch(source, first, int(count), processes)
+    elif processes in (1, "auto"):
+        make_env(first).close(raise_if_closed=False)
+        batch = SerialEnv(int(count), _Member(source))
+    else:
+        raise ValueError(
+            f"processes={processes} can't be kept: a helper imports no TorchRL, and the function gives a "
+            f"{type(first).__name__}. Let it make a Gymnasium env, and give the transforms to mps_ready."
+        )
     batch.set_seed(seeds[-1] if seeds else new_seed())
     return batch
+
+
+def _gymnasium_batch(source: Any, first: Any, count: int, processes: int | str) -> EnvBase:
+    """A batch of envs like `first`, which is an id, or the Gymnasium env that `source` has made."""
+    from .._simulators.batch import SimulatorBatch
+    from .._simulators.processes import EnvMaker, choose_processes
+
+    single = make_env(first)
+    example = _upstream.wrapped(single)
+    try:
+        make = EnvMaker(None if isinstance(first, str) else source, example)
+        with DevicesMeanCPU():
+            batch = SimulatorBatch(make, example, count, choose_processes(make, example, count, processes))
+    finally:
+        single.close()
+    return BatchEnv(batch, single)
+
+
+def check_processes(processes: Any, count: Any) -> None:
+    """Refuse a `processes=` that doesn't suit `num_envs=count`."""
+    most = max(int(count), 1) if isinstance(count, Integral) else 1
+    is_number = isinstance(processes, Integral) and not isinstance(processes, bool)
+    if processes != "auto" and not (is_number and 1 <= processes <= most):
+        raise ValueError(
+            f"processes={processes!r} must be 'auto', or a whole number from 1 to num_envs, which is {count}."
+        )
+
+
+def with_info(simulator: EnvBase, paths: Sequence[InfoPath]) -> EnvBase:
+    """`simulator` with these entries of its `info` in its data. A `SerialEnv` or a `ParallelEnv` is built again."""
+    if not isinstance(simulator, BatchedEnvBase):
+        add_named_info(simulator, paths)
+        return simulator
+    makers = {id(make): _MemberWithInfo(make, paths) for make in simulator.create_env_fn}
+    members = [makers[id(make)] for make in simulator.create_env_fn]
+    simulator.close(raise_if_closed=False)
+    return type(simulator)(len(members), members, **_upstream.batch_options(simulator))
 
 
 def enters_publicly(env: EnvBase) -> bool:
@@ -93,8 +137,10 @@ def settle(simulator: EnvBase) -> EnvBase:
     return rebuild()
 
 
-def batch_recipe(env: BatchedEnvBase) -> Callable[[], EnvBase]:
-    """A function that builds `env` again, with its members on the CPU."""
+def batch_recipe(env: BatchedEnvBase | BatchEnv) -> Callable[[], EnvBase]:
+    """A function that builds `env` again, with its members on the CPU. A `BatchEnv` is built in one process."""
+    if isinstance(env, BatchEnv):
+        return functools.partial(make_batch, _upstream.wrapped(env).make, env.numel())
     members = on_cpu(env.create_env_fn) if has_members_on_the_device(env) else env.create_env_fn
     cls, options = type(env), _upstream.batch_options(env)
     return lambda: cls(len(members), members, **options)
@@ -140,6 +186,20 @@ class OnCPU:
 class _Member(OnCPU):
     def __call__(self, **kwargs: Any) -> EnvBase:
         gymnasium_envs.count_from_zero(unwrap(env := super().__call__(**kwargs))[0])
+        return env
+
+
+class _MemberWithInfo(OnCPU):
+    def __init__(self, make: Callable[..., Any], paths: Sequence[InfoPath]) -> None:
+        super().__init__(make)
+        self._paths = paths
+
+    def __call__(self, **kwargs: Any) -> EnvBase:
+        env = super().__call__(**kwargs)
+        *wrappers, simulator = layers(env)
+        add_named_info(simulator, self._paths)
+        for wrapper in wrappers:
+            wrapper.empty_cache()
         return env
 
 

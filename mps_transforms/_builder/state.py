@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchrl.envs import Hash, Transform
+from torchrl.envs import Hash, Transform, TransformedEnv
 
 from .. import _upstream
+from .._simulators import saved_stats
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.layers import flatten
 from .._transfer.pytrees import brought_down
@@ -35,11 +36,25 @@ def _own(tensor: Tensor) -> Tensor:
     return tensor.detach() if is_on_device(tensor) else tensor.detach().clone()
 
 
-def state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
-    """`transform.state_dict()` on the CPU, less recent frames: they fit one batch size, and none before a reset."""
-    state = _state_of(transform, **kwargs)
-    state.update({kwargs.get("prefix", "") + name: keys for name, keys in key_entries(transform).items()})
+def state_of(env: TransformedEnv, **kwargs: Any) -> dict[str, Any]:
+    """The state of the transforms of `env`, and of Gymnasium's normalisers under it, on the CPU.
+
+    Recent frames, such as those of `CatFrames`, are left out: they fit one batch size, and none before a reset.
+    """
+    state = _state_of(env.transform, **kwargs)
+    extras = key_entries(env.transform) | saved_stats.to_entries(saved_stats.read_all(env))
+    state.update({kwargs.get("prefix", "") + name: value for name, value in extras.items()})
     return _with_leaves(state, _as_bits) if _upstream.is_saving_a_checkpoint() else state
+
+
+def load_state(env: TransformedEnv, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
+    """Load what `state_of` gives. A state that doesn't fit changes nothing."""
+    state = _with_leaves(dict(state), _from_bits)
+    wrapper_stats = saved_stats.from_entries(state)
+    saved_stats.check_fit(env, wrapper_stats, strict)
+    of_transforms = {name: value for name, value in state.items() if not name.startswith(saved_stats.PREFIX)}
+    _load_transform(env.transform, of_transforms, strict, **kwargs)
+    saved_stats.write_all(env, wrapper_stats)
 
 
 def _state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
@@ -52,10 +67,9 @@ def _state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
     return state
 
 
-def load_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
+def _load_transform(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
     """Load `state`, less any recent frames. A state that doesn't fit changes nothing."""
     state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
-    state = _with_leaves(state, _from_bits)
     with warnings.catch_warnings(action="ignore"):  # A VecNormV2 with no statistics yet.
         before = _upstream.tree_map(lambda x: _own(x) if isinstance(x, Tensor) else x, dict(_state_of(transform)))
     state = matched(state, before, transform, strict)
@@ -111,7 +125,7 @@ def learnt_state(transform: Transform) -> dict[str, Any]:
 def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:
     """Load a `learnt_state`. A transform with state methods of its own takes what they gave, as it is."""
     if type(transform).load_state_dict is nn.Module.load_state_dict:
-        load_state(transform, state)
+        _load_transform(transform, state)
     else:
         transform.load_state_dict(state)
 

@@ -18,11 +18,11 @@ from tensordict import TensorDictBase
 
 from mps_transforms import make_collector
 
-from .._builder.processes import fast_cores
 from .._ppo.agent import Agent
 from .._ppo.environment import make_env
 from .._ppo.settings import Settings
 from .._ppo.tasks import find_module
+from .._simulators.cores import fast_cores
 from .._transfer.devices import CPU, resolve_device
 from .arguments import Widths, count, writable
 from .machine import is_software_device, machine

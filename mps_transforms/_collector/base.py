@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torchrl.collectors import BaseCollector
 from .. import _upstream
 from .._acting.acting_env import ActingEnv
 from .._builder.state import portable
+from .._simulators.mapping import arguments_by_simulator, count_simulators, map_simulators
 from .weights import announce_update, load_weights, requested_updates
 
 END = object()
@@ -45,6 +46,15 @@ class CurrentCollector(BaseCollector):
     def action_keys(self) -> list[NestedKey]:
         """The keys of the env's actions."""
         return self._envs()[0].action_keys
+
+    def map_simulators(self, function: Callable[..., Any], *values: Any) -> list[Any]:
+        """Call `function(simulator, *its_values)` for each simulator that this collector steps, in workers too.
+
+        The arguments are those of `env.map_simulators`. The results are in the order of the workers, and within each
+        worker in the order of its simulators. An edit counts from the next step that is collected.
+        """
+        env = self._envs()[0]
+        return map_simulators(env, function, arguments_by_simulator(function, values, count_simulators(env)))
 
     def path(self) -> str:
         """Which loop collects, and why."""

@@ -18,6 +18,7 @@ from .._acting import object_graph as graph
 from .._acting.acting_env import split_at_cast
 from .._acting.shipping import dumps
 from .._builder.state import learnt_state, load_learnt_state
+from .._simulators import saved_stats
 from .._transforms import running
 from . import counts
 
@@ -36,6 +37,16 @@ Entries = dict[Entry, bytes]
 Report = dict[tuple[Any, ...], Any]
 """What each normaliser of a worker has counted during a batch."""
 
+_WRAPPERS = "gymnasium"
+"""A report has the statistics of Gymnasium's normalisers under this name and the worker's index."""
+
+
+class WrapperStatsUpdate(NamedTuple):
+    """The statistics of Gymnasium's normalisers as the program last set them, and how often it has done so."""
+
+    revision: int
+    stats: saved_stats.AllStats
+
 
 class FollowedEnv:
     """The parent's side. With `shares_memory`, workers see what is in shared memory for themselves."""
@@ -43,6 +54,32 @@ class FollowedEnv:
     def __init__(self, env: EnvBase, shares_memory: bool) -> None:
         self._env, self._shares_memory = env, shares_memory
         self._at_start, self._changed = self._entries(), set[Entry]()
+        self._wrapper_update = WrapperStatsUpdate(0, saved_stats.read_all(env))
+        self._known_wrapper_stats = self._wrapper_update.stats
+        self._wrapper_stats_by_worker: dict[int, saved_stats.AllStats] = {}
+
+    def wrapper_stats(self) -> WrapperStatsUpdate:
+        """What workers are sent of Gymnasium's normalisers. It changes when the program has loaded other statistics."""
+        now = saved_stats.read_all(self._env)
+        if not saved_stats.are_equal(now, self._known_wrapper_stats):
+            self._wrapper_update = WrapperStatsUpdate(self._wrapper_update.revision + 1, now)
+            self._known_wrapper_stats = now
+            self._wrapper_stats_by_worker.clear()
+        return self._wrapper_update
+
+    def restart_wrapper_stats(self) -> None:
+        """Have new workers start from the statistics that the parent has now."""
+        self._known_wrapper_stats = {}
+
+    def _merge_wrapper_stats(self, worker: int, reported: WrapperStatsUpdate) -> None:
+        """Give the parent's wrappers the pooled statistics of all workers, so that its state dict has them."""
+        if reported.revision != self.wrapper_stats().revision:  # The program has loaded others since.
+            return
+        self._wrapper_stats_by_worker[worker] = reported.stats
+        everyone = self._wrapper_stats_by_worker.values()
+        rows = {name: [row for stats in everyone for row in stats.get(name, ())] for name in reported.stats}
+        saved_stats.write_all(self._env, rows)
+        self._known_wrapper_stats = saved_stats.read_all(self._env)
 
     def changes(self) -> Entries:
         """The present value of all that has ever been changed."""
@@ -55,7 +92,9 @@ class FollowedEnv:
         named = _named(self._env)
         for report in reports:
             for name, counted in report.items():
-                if name in named and not (self._shares_memory and _is_shared(learnt_state(named[name]))):
+                if name[0] == _WRAPPERS:
+                    self._merge_wrapper_stats(name[1], counted)
+                elif name in named and not (self._shares_memory and _is_shared(learnt_state(named[name]))):
                     counts.merge(named[name], counted)
         running.release(list(named.values()))
 
@@ -77,7 +116,8 @@ class FollowedEnv:
 class FollowingEnv:
     """A worker's side."""
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, worker: int) -> None:
+        self._env, self._worker, self._wrapper_revision = env, worker, -1
         self._transforms, self._taken = _named(env), Entries()
         self._counters = {name: counts.Counter(each) for name, each in self._transforms.items()}
         self._reports: list[Report] = []
@@ -86,7 +126,16 @@ class FollowingEnv:
         """What has been counted since the last call."""
         self._count()
         reports, self._reports = self._reports, []
+        stats = saved_stats.read_all(self._env)
+        if stats:
+            reports.append({(_WRAPPERS, self._worker): WrapperStatsUpdate(self._wrapper_revision, stats)})
         return reports
+
+    def take_wrapper_stats(self, update: WrapperStatsUpdate) -> None:
+        """Give Gymnasium's normalisers the statistics in `update`, unless they have had those already."""
+        if update.revision != self._wrapper_revision:
+            self._wrapper_revision = update.revision
+            saved_stats.write_all(self._env, update.stats)
 
     def _count(self) -> None:
         if report := {name: news for name, each in self._counters.items() if (news := each.report()) is not None}:

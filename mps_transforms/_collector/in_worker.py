@@ -25,9 +25,13 @@ from torchrl.envs import EnvBase
 from .._acting.acting_env import ActingEnv
 from .._acting.shipping import Receiver
 from .._builder.seeds import seeds_given
+from .._simulators import mapping
+from .._simulators.helper import pack_reply
 from .._transfer.twins import twins_of
-from .followed_env import Entries, FollowingEnv, Report
+from .followed_env import Entries, FollowingEnv, Report, WrapperStatsUpdate
 from .single import LocalCollector
+
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class Update(NamedTuple):
@@ -35,6 +39,7 @@ class Update(NamedTuple):
 
     policy: bytes  # With the copies of the env's action spec, of which it may hold one.
     transforms: Entries
+    wrapper_stats: WrapperStatsUpdate
     versions: list[int]  # For each worker, the count of calls to `update_policy_weights_`.
     loads: int  # How often the counters have been loaded. The ids of trajectories under way may then be taken.
 
@@ -74,17 +79,19 @@ class WorkerCollector(LocalCollector):
     ) -> None:
         self._settings, self._index = policy_factory(), kwargs["worker_idx"]
         self._reports: list[Report] = []
+        self._collecting = threading.Lock()
         self._receiver, self._loads = Receiver(), self._settings.first.loads
         if self._settings.file is not None:  # Ctrl-C reaches all of a terminal's processes. The parent decides.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             threading.Thread(target=_end_with_the_parent, args=[self._settings.file.parent], daemon=True).start()
+            threading.Thread(target=self._answer_requests, args=[self._settings.file.parent], daemon=True).start()
         with self._reporting():
             _seed_generators(self._settings.seed)
             with seeds_given() as seeds:
                 env = create_env_fn()
             if not (seeds and self._settings.keeps_seed):
                 env.set_seed(self._settings.seed)
-            self._following = FollowingEnv(env)
+            self._following = FollowingEnv(env, self._index)
             self._following.take_statistics(self._settings.statistics, also_own=self._settings.is_alike)
             self._following.take(self._settings.first.transforms)
             self._acting_env, self.policy = ActingEnv(env), None
@@ -113,6 +120,7 @@ class WorkerCollector(LocalCollector):
         if policy is not None:
             self.policy = policy
         self._following.take(update.transforms)
+        self._following.take_wrapper_stats(update.wrapper_stats)
         if update.loads != self._loads:
             self._loads = update.loads
             self._load_counters({"frames": self._frames, "iter": self._iter})
@@ -127,20 +135,36 @@ class WorkerCollector(LocalCollector):
             self.follow(update)
 
     def rollout(self) -> TensorDictBase:
-        with self._reporting():
+        with self._reporting(), self._collecting:
             self._catch_up()
             batch = super().rollout()
             self._reports += self._following.take_reports()
             if (file := self._settings.file) is not None and (reports := self.take_reports()):
-                partial = file.with_name(f"{self._index}.partial")
-                partial.write_bytes(cloudpickle.dumps(reports))
-                partial.replace(file.with_name(f"{self._index}-{time.time_ns()}.counted"))
+                write_whole(file.with_name(f"{self._index}-{time.time_ns()}.counted"), cloudpickle.dumps(reports))
             return batch
 
     def take_reports(self) -> list[Report]:
         """What has been counted in finished batches since the last call. Ray's parent asks, and others read files."""
         reports, self._reports = self._reports, []
         return reports
+
+    def _answer_requests(self, folder: Path) -> None:
+        """In a worker process, call the methods that the parent asks for in a file. No batch is collected meanwhile."""
+        request, taken = folder / f"{self._index}.request", folder / f"{self._index}.taken"
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if request.exists():
+                method, arguments, reply_file = pickle.loads(request.replace(taken).read_bytes())
+                with self._collecting:
+                    write_whole(reply_file, getattr(self, method)(*arguments))
+
+    def count_simulators(self) -> bytes:
+        """A reply with the number of this worker's simulators."""
+        return pack_reply(mapping.count_simulators, self._acting_env)
+
+    def map_own_simulators(self, request: bytes) -> bytes:
+        """Carry out this worker's part of the parent's `map_simulators`, and reply with the results."""
+        return pack_reply(lambda: mapping.map_simulators(self._acting_env, *pickle.loads(request)[1]))
 
     def cascade_execute(self, attr_path: str, *args: Any, **kwargs: Any) -> Any:
         self._catch_up()
@@ -149,6 +173,13 @@ class WorkerCollector(LocalCollector):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         _seed_generators(seed)
         return super().set_seed(seed, static_seed)
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """Write `file` so that another process never sees a part of it."""
+    partial = file.with_name(f"{file.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(file)
 
 
 def _end_with_the_parent(folder: Path) -> None:

@@ -76,6 +76,9 @@ class RayWorkers(WorkersCollector, RayCollector):
         asked = self._idle if workers is None else workers
         return zip(asked, ray.get([self.remote_collectors[i].take_reports.remote() for i in asked]), strict=True)
 
+    def _replies(self, method: str, arguments: list[tuple[Any, ...]]) -> list[bytes]:
+        return self.map_fn(method, arguments)
+
     def _send(self, updates: dict[int, Update]) -> None:
         stored = {leader: ray.put(update) for leader, update in updates.items()}
         ray.get([self.remote_collectors[index].follow.remote(stored[self._leaders[index]]) for index in self._idle])

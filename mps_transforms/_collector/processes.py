@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import pickle
 import signal
 import tempfile
 import time
@@ -19,7 +20,7 @@ from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCol
 
 from .. import _upstream
 from .followed_env import Report
-from .in_worker import Update, WorkerCollector, WorkerSettings
+from .in_worker import Update, WorkerCollector, WorkerSettings, write_whole
 from .worker_envs import EnvRecipe
 from .workers import WorkersCollector, WorkerSource
 
@@ -63,14 +64,29 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
     def _send(self, updates: dict[int, Update]) -> None:
         self._serial += 1
         for leader, update in updates.items():
-            partial = self._folder / "partial"
-            partial.write_bytes(b"%d\n" % self._serial + cloudpickle.dumps(update))
-            partial.replace(self._file_for(leader))
+            write_whole(self._file_for(leader), b"%d\n" % self._serial + cloudpickle.dumps(update))
 
     def _reports(self) -> Iterator[tuple[int, list[Report]]]:
         for file in sorted(self._folder.glob("*.counted")):
             yield int(file.stem.partition("-")[0]), cloudpickle.loads(file.read_bytes())
             file.unlink()
+
+    def _replies(self, method: str, arguments: list[tuple[Any, ...]]) -> list[bytes]:
+        """Ask through files. A message on TorchRL's own pipe makes a busy worker drop its batch and stop."""
+        self._serial += 1
+        files = [self._folder / f"{index}-{self._serial}.reply" for index in range(len(arguments))]
+        for index, reply_file in enumerate(files):
+            write_whole(self._folder / f"{index}.request", pickle.dumps((method, arguments[index], reply_file)))
+        while not all(file.exists() for file in files):
+            if self._exit_codes():
+                failure = self._explained(RuntimeError())
+                self._halt()
+                raise RuntimeError(failure)
+            time.sleep(0.002)
+        replies = [file.read_bytes() for file in files]
+        for file in files:
+            file.unlink()
+        return replies
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         if self._iterated and self._frames < self.total_frames:  # Workers share their buffers with one iterator only.

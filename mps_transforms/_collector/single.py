@@ -17,12 +17,12 @@ from .. import _upstream
 from .._acting.acting_env import ActingEnv
 from .._acting.loan import Loan, uses_device
 from .._acting.thread_copy import ThreadCopy, needs_a_copy
-from .._builder.processes import threads_beside
 from .._lean import loop
 from .._lean.columns import Columns
 from .._lean.plan import Plan, describe, plan
 from .._lean.planner import Planner
 from .._lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
+from .._simulators.cores import fast_cores
 from .._transfer.devices import CPU
 from .._transfer.paths import path_of
 from .._transfer.simulator_side import home_of
@@ -156,9 +156,10 @@ class LocalCollector(CurrentCollector, Collector):
         """What TorchRL's `rollout` does around its loop, around the lean one."""
         if self.reset_at_each_iter:
             _upstream.reset_for_batch(self)
-        if plan.parts.helpers:
+        if plan.parts.helpers:  # PyTorch's threads spin between operations, and would take the helpers' cores.
             self._undo.append(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-            torch.set_num_threads(threads_beside(plan.parts.helpers))
+            free_cores = max(1, fast_cores() - plan.parts.helpers)
+            torch.set_num_threads(min(torch.get_num_threads(), free_cores))
 
         follow_specs, lock = self.env.transform.cast.twins.follower(), self._weight_update_lock
 

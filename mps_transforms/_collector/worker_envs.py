@@ -15,10 +15,13 @@ from .._acting.acting_env import split_at_cast, usable_env
 from .._acting.shipping import Parcel, dumps
 from .._builder.adoption import duplicate
 from .._builder.assembly import holding, statistics_follow
-from .._builder.gymnasium_envs import as_in_torchrl
 from .._builder.mps_ready import mps_ready
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import OnCPU, batch_recipe, enters_publicly, make_env
+from .._simulators import mapping
+from .._simulators.batch_env import BatchEnv
+from .._simulators.gymnasium_envs import as_in_torchrl
+from .._simulators.info import add_named_info, named_info
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
 
@@ -57,22 +60,39 @@ def shares_memory(function: Any) -> bool:
 
 def _copier(env: EnvBase) -> Callable[[], EnvBase]:
     simulator, _ = unwrap(env)
+    is_a_batch = isinstance(simulator, BatchedEnvBase | BatchEnv)
+    is_built_anew = is_a_batch
     try:
-        source = batch_recipe(simulator) if isinstance(simulator, BatchedEnvBase) else simulator
-        make_simulator = dumps(source, "simulator")
+        make_simulator = dumps(batch_recipe(simulator) if is_a_batch else simulator, "simulator")
     except ValueError:
         if (source := getattr(env.transform, "source", None)) is None:
             raise
         make_simulator = dumps(source, "env function")
+        is_built_anew = True
+    if simulator in mapping.mapped and (is_built_anew or _pickles_its_arguments(simulator)):
+        raise ValueError(
+            "Workers build their simulators anew, so they would lack what env.map_simulators has changed. "
+            "Make the collector first, and then call collector.map_simulators."
+        )
+    info_paths = named_info(simulator)
     transforms = [duplicate(transform) for transform in split_at_cast(env)[0]]
     is_ready, is_bare = isinstance(env, ReadyEnv), enters_publicly(env)
 
     def build() -> EnvBase:
         _upstream.renew_counters(transforms)
         copy = unwrap(make_env(pickle.loads(make_simulator)))[0]
+        if info_paths:
+            add_named_info(copy, info_paths)
         if is_bare:
             return mps_ready(copy, *transforms, device=CPU)
         stack = TransformedEnv(copy, Compose(*([] if is_ready else transforms)), auto_unwrap=False)
         return mps_ready(stack, *transforms, device=CPU) if is_ready else stack
 
     return build
+
+
+def _pickles_its_arguments(simulator: EnvBase) -> bool:
+    """Whether a pickle holds only the arguments of the simulator's constructor, as for MuJoCo and Box2D."""
+    from gymnasium.utils import EzPickle
+
+    return any(isinstance(getattr(each, "unwrapped", each), EzPickle) for each in mapping.local_simulators(simulator))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -11,9 +12,11 @@ from tensordict import TensorDictBase
 
 from .._acting.acting_env import ActingEnv, split_at_cast
 from .._acting.shipping import Sender
-from .._builder.gymnasium_envs import as_in_torchrl
 from .._lean.plan import Plan, describe, plan
 from .._lean.values import Unsupported
+from .._simulators import mapping
+from .._simulators.gymnasium_envs import as_in_torchrl
+from .._simulators.helper import pickle_call, unpack_reply
 from .._transfer.twins import twins_of
 from .base import CurrentCollector
 from .followed_env import FollowedEnv, Report
@@ -53,7 +56,9 @@ class WorkersCollector(CurrentCollector):
         self._tracks_versions = bool(kwargs.get("track_policy_version"))
         self._versions, self._loads = [0] * len(sources), 0
         self._running = self._launching = self._shut = False
+        self._has_edits = self._has_lost_edits = False  # Both are about what `map_simulators` may have changed.
         self._launch(is_first=True)
+        mapping.copied_to_workers.update(mapping.innermost(env) for env in self._followed)
 
     def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -69,6 +74,10 @@ class WorkersCollector(CurrentCollector):
 
     def _reports(self) -> Iterator[tuple[int, list[Report]]]:
         """By worker, what its normalisers have counted and not yet reported."""
+        raise NotImplementedError
+
+    def _replies(self, method: str, arguments: list[tuple[Any, ...]]) -> list[bytes]:
+        """Have each worker's collector call `method` between two batches, and return what each gives."""
         raise NotImplementedError
 
     def _gather(self) -> None:
@@ -131,6 +140,9 @@ class WorkersCollector(CurrentCollector):
     def _relaunch(self) -> None:
         counters, total_frames, postproc = self._counters(), self.total_frames, self.postproc
         self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
+        self._has_lost_edits = self._has_edits
+        for followed in self._followed.values():
+            followed.restart_wrapper_stats()
         try:
             self._launch()
         finally:
@@ -152,7 +164,8 @@ class WorkersCollector(CurrentCollector):
             twins.add_copies_in(policies[leader], env.owner)
             twins.follow()
             packed = sender.pack((policies[leader], twins.leaves()))
-            updates[leader] = Update(packed, changes[env], list(self._versions), self._loads)
+            wrapper_stats = self._followed[env].wrapper_stats()
+            updates[leader] = Update(packed, changes[env], wrapper_stats, list(self._versions), self._loads)
         return updates
 
     def _publish(self) -> None:
@@ -163,6 +176,7 @@ class WorkersCollector(CurrentCollector):
     def iterator(self) -> Iterator[TensorDictBase | None]:
         while self._counters()["frames"] < self.total_frames:
             self._revive()
+            self._refuse_lost_edits()
             self._publish()
             yield from self._batches_of_these_workers()
             if not self._layout_changed():
@@ -187,7 +201,29 @@ class WorkersCollector(CurrentCollector):
 
     def start(self) -> None:
         self._revive()
+        self._refuse_lost_edits()
         super().start()
+
+    def map_simulators(self, function: Callable[..., Any], *values: Any) -> list[Any]:
+        self._revive()
+        counts = self._ask_workers("count_simulators", [()] * len(self._sources))
+        arguments = mapping.arguments_by_simulator(function, values, sum(counts))
+        edges = itertools.pairwise([0, *itertools.accumulate(counts)])
+        requests = [(pickle_call("map", function, arguments[start:stop]),) for start, stop in edges]
+        self._has_edits, self._has_lost_edits = True, False
+        return [result for results in self._ask_workers("map_own_simulators", requests) for result in results]
+
+    def _ask_workers(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+        """Call a method of each worker's collector. An exception in one is raised here, after all have replied."""
+        replies = self._replies(method, arguments)
+        return [unpack_reply(reply, f"collector worker {index}") for index, reply in enumerate(replies)]
+
+    def _refuse_lost_edits(self) -> None:
+        if self._has_lost_edits:
+            raise RuntimeError(
+                "This collector has started new workers, after an error or a change to the policy or the transforms. "
+                "Their simulators lack what map_simulators changed. Call collector.map_simulators again, and go on."
+            )
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self._revive()
@@ -200,6 +236,7 @@ class WorkersCollector(CurrentCollector):
         finally:
             self._shut = True
             for env in self._followed:
+                mapping.copied_to_workers.discard(mapping.innermost(env))
                 env.release(close_env)
 
     @property

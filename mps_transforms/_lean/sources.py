@@ -14,8 +14,9 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot,
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
 from .. import _upstream
-from .._builder import gymnasium_envs
-from .._builder.blocks import blocks_of
+from .._simulators import gymnasium_envs
+from .._simulators.batch_env import BatchEnv
+from .._simulators.info import NamedInfo
 from .._transfer.paths import path_of
 from .._transfer.tensors import NUMPY_DTYPES
 from .._transfer.users_code import is_stock
@@ -39,7 +40,11 @@ class Adapter:
         self.is_one_hot = type(spec) is OneHot
         choices = spec.shape[:-1] if self.is_one_hot else spec.shape if type(spec) is Categorical else None
         self.is_number = not self.shape and choices is not None and choices.numel() == 1
-        self.observations = {key: (NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape)) for key, leaf in leaves}
+        self._info_reader = next(iter(env.info_dict_reader), None)
+        reported = () if self._info_reader is None else self._info_reader.info_spec.keys(True, True)
+        self.observations = {
+            key: (NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape)) for key, leaf in leaves if key not in reported
+        }
         self._one_hot = [key for key, leaf in env.observation_spec.items(True, True) if type(leaf) is OneHot]
         self.reward = NUMPY_DTYPES[env.reward_spec.dtype], tuple(env.reward_spec.shape)
 
@@ -55,29 +60,33 @@ class Adapter:
             action = (action.long() if self.is_one_hot else action).numpy()
         return action.astype(np.int64).argmax(-1) if self.is_one_hot else action.copy()
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         action, total = int(action) if self.is_number else action, 0
         if (repeats := self._env.wrapper_frame_skip) == 1:
-            observation, reward, terminated, truncated, _ = self.gym.step(action)
-            return observation, total if reward is None else reward, terminated, truncated
+            observation, reward, terminated, truncated, info = self.gym.step(action)
+            return observation, total if reward is None else reward, terminated, truncated, info
         for _ in range(repeats):
-            observation, reward, terminated, truncated, _ = self.gym.step(action)
+            observation, reward, terminated, truncated, info = self.gym.step(action)
             total = total if reward is None else total + reward
             if np.any(terminated | truncated) if self.shape else terminated or truncated:
                 break
-        return observation, total, terminated, truncated
+        return observation, total, terminated, truncated, info
 
-    def read(self, observations: Sequence[Any], batch: tuple[int, ...]) -> Values:
-        """A copy of one observation, or of a `batch` of them."""
+    def read(self, observations: Sequence[Any], infos: Sequence[Any], batch: tuple[int, ...]) -> Values:
+        """A copy of one observation and of the named entries of its `info`, or of a `batch` of them."""
         values, is_dict = {}, isinstance(observations[0], Mapping)
         for key, layout in self.observations.items():
             column = [_at(each, key) for each in observations] if is_dict else observations
             values[key] = (_one_hot if key in self._one_hot else _array)(column, layout, batch)
+        if self._info_reader is not None:
+            entries = [self._info_reader.read(info) for info in infos]
+            for key, first in entries[0].items():
+                values[key] = np.array([each[key] for each in entries]) if batch else first
         return values
 
-    def outcome(self, results: Sequence[tuple[Any, Any, Any, Any]], batch: tuple[int, ...]) -> Values:
-        observations, rewards, terminated, truncated = zip(*results, strict=True)
-        values = self.read(observations, batch)
+    def outcome(self, results: Sequence[tuple[Any, Any, Any, Any, Any]], batch: tuple[int, ...]) -> Values:
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        values = self.read(observations, infos, batch)
         values["reward"] = _array(rewards, self.reward, batch)
         ended, cut = np.array((terminated, truncated), bool).reshape(2, *batch, *self.shape, 1)
         values.update(zip(FLAGS, (ended | cut, ended, cut), strict=True))
@@ -98,8 +107,8 @@ class Single:
         result = adapter.step(adapter.actions(now["action"]))
         if self.shape:
             return adapter.outcome([result], ())
-        observation, reward, terminated, truncated = result
-        values = adapter.read([observation], ())
+        observation, reward, terminated, truncated, info = result
+        values = adapter.read([observation], [info], ())
         values["reward"] = _array([reward], adapter.reward, ())
         flags = _FLAGS_OF[bool(terminated), bool(truncated)].copy()
         values["done"], values["terminated"], values["truncated"] = flags[0], flags[1], flags[2]
@@ -107,7 +116,8 @@ class Single:
 
     def reset(self, mask: np.ndarray) -> Values:
         options = {"options": {"reset_mask": mask.reshape(self.shape).copy()}} if self.shape else {}
-        return self._adapter.read([self._adapter.gym.reset(**options)[0]], ()) | _not_done(self.shape)
+        observation, info = self._adapter.gym.reset(**options)
+        return self._adapter.read([observation], [info], ()) | _not_done(self.shape)
 
 
 class Serial:
@@ -123,27 +133,21 @@ class Serial:
         self._adapters = list(map(Adapter(members[0]).for_another, members)) if is_bare else []
         self._members = [] if is_bare else [make(member) for member in members]
         self.takes_input = any(member.takes_input for member in self._members)
-        is_direct = is_bare and all(member.wrapper_frame_skip == 1 for member in members)
-        self._blocks = blocks_of([each.gym for each in self._adapters]) if is_direct else None
-        self.helpers = 0 if self._blocks is None else self._blocks.processes - 1
+        self.helpers = 0
 
     def step(self, now: Values, ahead: Values) -> Values:
         if adapters := self._adapters:
             first, actions = adapters[0], adapters[0].actions(now["action"])
-            if self._blocks is None:
-                return first.outcome(list(map(Adapter.step, adapters, actions)), (len(adapters),))
-            columns = self._blocks.step(actions.ravel().tolist() if first.is_number else actions)
-            return first.outcome([columns], (len(adapters),))
+            return first.outcome(list(map(Adapter.step, adapters, actions)), (len(adapters),))
         outcomes = [member.step(_row(now, i), _row(ahead, i)) for i, member in enumerate(self._members)]
         return {key: stack([each[key] for each in outcomes], 0, np.empty_like(it)) for key, it in self._outputs.items()}
 
     def reset(self, mask: np.ndarray) -> Values:
         """A member that goes on shows its last reset again, which running statistics count as TorchRL's do."""
         indices = np.flatnonzero(mask.reshape(len(mask), -1).any(-1)).tolist()
-        if self._blocks is not None:
-            fresh = self._adapters[0].read([self._blocks.reset(indices)], (len(indices),))
-        elif adapters := self._adapters:
-            fresh = adapters[0].read([adapters[i].gym.reset()[0] for i in indices], (len(indices),))
+        if adapters := self._adapters:
+            observations, infos = zip(*(adapters[i].gym.reset() for i in indices), strict=True)
+            fresh = adapters[0].read(observations, infos, (len(indices),))
         else:
             each = [self._members[i].reset(mask[i]) for i in indices]
             fresh = {key: stack([values[key] for values in each]) for key in self._kept if key in each[0]}
@@ -176,13 +180,13 @@ def _row(values: Values, index: int) -> Values:
 
 
 def _check_code(env: Any) -> None:
-    if type(env) not in (GymEnv, GymWrapper):
+    if type(env) not in (GymEnv, GymWrapper, BatchEnv):
         raise Unsupported("")
     gym = _upstream.wrapped(env)
     if not gymnasium_envs.is_env(gym) or not is_stock(env) or not _upstream.takes_arrays(env):
         raise Unsupported("is from the old gym, takes tensors, or has a replaced method")
-    if env.info_dict_reader:
-        raise Unsupported("reads its info")
+    if any(type(reader) is not NamedInfo for reader in env.info_dict_reader):
+        raise Unsupported("has an info reader")
     if env.batch_size and getattr(getattr(gym, "autoreset_mode", None), "name", None) != "DISABLED":
         raise Unsupported("resets its members itself")
 

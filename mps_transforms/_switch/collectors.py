@@ -15,7 +15,6 @@ from torchrl.modules import RandomPolicy
 from .._acting.acting_env import split_at_cast
 from .._acting.mentions import mentions_mps
 from .._builder.assembly import holding, statistics_follow
-from .._builder.gymnasium_envs import as_in_torchrl
 from .._builder.ready_env import ReadyEnv
 from .._builder.simulator import on_cpu
 from .._collector.arguments import DEVICES, backend_of, listed
@@ -26,6 +25,7 @@ from .._collector.policy import output_keys
 from .._collector.single import counts_steps
 from .._diagnosis.reasons import Call, asked_device, asks_for_mps, needs_the_device, reason_for
 from .._hook import Hook
+from .._simulators.gymnasium_envs import as_in_torchrl
 from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, device_of, is_mps, is_on_device, resolve_device
 from .._transfer.layers import StandIn, host_of, unwrap

@@ -4,8 +4,9 @@ import pytest
 import torch
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics, TransformReward
 from kit import assert_on, assert_same, collecting, ready
+from torchrl.envs import StepCounter
 
-from mps_transforms._builder.processes import fast_cores
+from mps_transforms._simulators.cores import fast_cores
 
 SHORT = {"num_envs": 3, "max_episode_steps": 6, "seed": 5}
 
@@ -90,3 +91,40 @@ def test_pytorch_leaves_a_pools_threads_their_cores(threads):
         assert seen[-1] == max(1, fast_cores() - threads + 1) and torch.get_num_threads() == fast_cores()
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"episodic_life": True, "reward_clip": True}, {"max_episode_steps": 30, "stack_num": 2}], ids=str
+)
+def test_an_atari_pool_gives_the_frames_that_it_gives_alone(options, lean):
+    def pool(**seeding):
+        return envpool.make_gymnasium("Breakout-v5", num_threads=1, **options, **seeding)
+
+    env = ready(pool(num_envs=2, seed=3), info=["lives", "reward"])
+    with collecting(env, frames_per_batch=400, lean=lean) as collector:
+        batch = collector.next().cpu()
+    for member, frames in enumerate(batch):
+        alone = pool(num_envs=1, seed=3 + member)
+        observation = alone.reset()[0]
+        for frame in frames:
+            assert np.array_equal(frame["observation"], observation[0])
+            action = frame["action"].argmax()[None].numpy()
+            observation, reward, terminated, truncated, info = alone.step(action)
+            outcome = frame["next"]
+            assert np.array_equal(outcome["observation"], observation[0])
+            assert (outcome["reward"], outcome["terminated"], outcome["truncated"]) == (
+                reward[0],
+                terminated[0],
+                truncated[0],
+            )
+            assert (outcome["info", "lives"], outcome["info", "reward"]) == (info["lives"][0], info["reward"][0])
+            if terminated or truncated:
+                observation = alone.step(action)[0]
+    assert batch["next", "done"].sum() > 4
+
+
+def test_an_episode_that_a_transform_cuts_short_starts_a_new_game():
+    pool = envpool.make_gymnasium("Breakout-v5", num_envs=1, episodic_life=True, num_threads=1)
+    outcome = ready(pool, StepCounter(5), info="elapsed_step").rollout(10, break_when_any_done=False)["next"]
+    assert outcome["info", "elapsed_step"].flatten().tolist() == [1, 2, 3, 4, 5] * 2

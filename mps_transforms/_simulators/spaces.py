@@ -12,12 +12,26 @@ from gymnasium import spaces, wrappers
 
 from .._transfer.paths import Path, check_depth
 
+_ADDED_HERE = "_added_by_mps_transforms"
+
 
 def readable(env: gymnasium.Env) -> Any:
-    """`env` as TorchRL reads it rightly."""
+    """`env` in the wrappers that it needs for TorchRL to read it rightly."""
     if is_mixed_tuple(env.observation_space):
-        env = wrappers.FlattenObservation(env)
+        env = _marked(wrappers.FlattenObservation(env))
     return counted_from_zero(env)
+
+
+def as_given(env: Any) -> Any:
+    """`env` without the wrappers that this module has added."""
+    while _ADDED_HERE in vars(env):
+        env = env.env
+    return env
+
+
+def _marked(wrapper: gymnasium.Wrapper) -> gymnasium.Wrapper:
+    vars(wrapper)[_ADDED_HERE] = True
+    return wrapper
 
 
 def counted_from_zero(env: Any) -> Any:
@@ -30,10 +44,10 @@ def counted_from_zero(env: Any) -> Any:
             "Write mps_ready(id_or_function, num_envs=n), which shifts it."
         )
     if offset:
-        env = wrappers.TransformAction(env, functools.partial(_shifted, actions, 1), _from_zero(actions))
-        env = wrappers.TransformObservation(
-            env, functools.partial(_shifted, observations, -1), _from_zero(observations)
-        )
+        shift_action = functools.partial(_shifted, actions, 1)
+        shift_observation = functools.partial(_shifted, observations, -1)
+        env = _marked(wrappers.TransformAction(env, shift_action, _from_zero(actions)))
+        env = _marked(wrappers.TransformObservation(env, shift_observation, _from_zero(observations)))
     return env
 
 

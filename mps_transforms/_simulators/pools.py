@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, create_empty_array
 
 from .. import _upstream
 
@@ -30,10 +30,12 @@ class Pool(VectorEnv):
         self.observation_space = batch_space(pool.observation_space, self.num_envs)
         self.action_space = batch_space(pool.action_space, self.num_envs)
         self._observations: Any = None
+        self._has_ended = np.zeros(self.num_envs, bool)  # By the pool's own flags, since each env's last step.
 
     def step(self, actions: Any) -> Any:
-        self._observations, *outcome, info = self.pool.step(actions)
-        return self._latest(), *outcome, _for_each_env(info)
+        self._observations, reward, terminated, truncated, info = self.pool.step(actions)
+        self._has_ended = terminated | truncated
+        return self._latest(), reward, terminated, truncated, _for_each_env(info)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
@@ -41,11 +43,25 @@ class Pool(VectorEnv):
         mask = (options or {}).get("reset_mask")
         if mask is None or seed is not None or self._observations is None:
             self._observations, info = self.pool.reset()
+            self._has_ended = np.zeros(self.num_envs, bool)
             return self._latest(), _for_each_env(info)
-        fresh, info = self.pool.reset(np.flatnonzero(mask))
-        rows = info["env_id"]
-        self._observations = _upstream.tree_map(lambda old, new: _replaced(old, rows, new), self._observations, fresh)
-        return self._latest(), _upstream.tree_map(lambda new: self._spread(new, rows), _for_each_env(info))
+        info = None
+        for rows, restart in ((mask & self._has_ended, self._go_on), (mask & ~self._has_ended, self.pool.reset)):
+            if rows.any():
+                fresh, fresh_info = restart(np.flatnonzero(rows))
+                self._observations = _with_rows(self._observations, fresh_info["env_id"], fresh)
+                info = _with_rows(info or self._blank(fresh_info), fresh_info["env_id"], _for_each_env(fresh_info))
+        self._has_ended = self._has_ended & ~mask
+        return self._latest(), info or {}
+
+    def _go_on(self, rows: np.ndarray) -> tuple[Any, dict[str, Any]]:
+        """Have envs that have ended reset themselves, which they do at their next step, whatever its action.
+
+        `pool.reset` would start a new game. With `episodic_life=True`, the pool's own reset goes on with the next life.
+        """
+        actions = create_empty_array(self.single_action_space, len(rows))
+        observations, *_, info = self.pool.step(actions, rows.astype(np.int32))
+        return observations, info
 
     def render(self) -> Any:
         frames = self.pool.render(None if self.render_mode == "human" else self.pool.all_env_ids)
@@ -69,14 +85,23 @@ class Pool(VectorEnv):
             else self._observations
         )
 
-    def _spread(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return _replaced(np.zeros((self.num_envs, *values.shape[1:]), values.dtype), rows, values)
+    def _blank(self, info: dict[str, Any]) -> dict[str, Any]:
+        """Zeros for every env, with the entries of `info`, which is of some envs."""
+        return _upstream.tree_map(
+            lambda values: np.zeros((self.num_envs, *values.shape[1:]), values.dtype), _for_each_env(info)
+        )
 
 
 def _for_each_env(info: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in info.items() if name != "players"}
 
 
-def _replaced(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
-    (merged := old.copy())[rows] = new
-    return merged
+def _with_rows(old: Any, rows: np.ndarray, new: Any) -> Any:
+    """A copy of `old`, which is an array or a dict of arrays, with `new` in these rows."""
+
+    def replace(old_array: np.ndarray, new_rows: np.ndarray) -> np.ndarray:
+        merged = old_array.copy()
+        merged[rows] = new_rows
+        return merged
+
+    return _upstream.tree_map(replace, old, new)

@@ -25,6 +25,12 @@ def is_env(source: object) -> bool:
     )
 
 
+def is_single_env(source: object) -> bool:
+    """Whether `source` is one Gymnasium env, and neither a vector env nor a pool."""
+    gymnasium = sys.modules.get("gymnasium")
+    return gymnasium is not None and isinstance(source, gymnasium.Env) and not _is_pool(source.unwrapped)
+
+
 def from_id(name: str) -> EnvBase:
     """The env that is registered as `name`."""
     import gymnasium
@@ -73,6 +79,10 @@ def count_from_zero(simulator: EnvBase) -> None:
 
 def helpers_of(env: Any) -> int:
     """How many more cores than the caller's `env` steps on. A pool's default is a thread for each member."""
+    from .batch import SimulatorBatch
+
+    if isinstance(env, SimulatorBatch):
+        return env.processes - 1
     pool = vars(env.unwrapped).get("pool")
     return (pool.config["num_threads"] or pool.num_envs) - 1 if pool is not None and _is_pool(pool) else 0
 

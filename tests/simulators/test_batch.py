@@ -1,7 +1,8 @@
-"""`mps_ready(..., processes=k)`: the same batch from helpers, which fail clearly and leave nothing behind."""
+"""`mps_ready(..., num_envs=n)`: the same batch in any number of processes, whose helpers leave nothing behind."""
 
 import errno
 import functools
+import importlib
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ from kit import assert_same, ready
 from torchrl import envs
 
 from mps_transforms import diagnose, make_collector
-from mps_transforms._builder.processes import fast_cores
+from mps_transforms._simulators.cores import fast_cores
 
 pytestmark = pytest.mark.processes
 
@@ -51,8 +52,15 @@ def game_class():
     return Game
 
 
-def members(env):
-    return [member._env for member in env.base_env._envs]
+def facts(env):
+    """For each simulator, the id of its process and whether that has imported PyTorch."""
+    return env.map_simulators(lambda game: game.facts())
+
+
+def give_trouble(env, index, trouble):
+    """Have one simulator call `trouble` in its next step."""
+    troubles = [trouble if each == index else None for each in range(4)]
+    env.map_simulators(lambda game, trouble: setattr(game, "trouble", trouble), troubles)
 
 
 def experience(source, processes):
@@ -97,7 +105,7 @@ def is_idle(pid):
 
 
 def test_a_helper_has_no_torch_sleeps_between_batches_and_ends_with_its_env(env):
-    (own, _), (pid, has_torch) = members(env)[0].facts(), members(env)[3].facts()
+    (own, _), (pid, has_torch) = facts(env)[::3]
     assert own == os.getpid() != pid and not has_torch
     assert "as they are" not in diagnose(env, device=NAME).path
     deadline = time.monotonic() + 20
@@ -111,7 +119,7 @@ def test_an_env_closes_when_its_helpers_socket_is_no_longer_connected(env, monke
     def shut_down_as_on_macos(self, how):
         raise OSError(errno.ENOTCONN, os.strerror(errno.ENOTCONN))
 
-    pid, _ = members(env)[3].facts()
+    pid, _ = facts(env)[3]
     monkeypatch.setattr(socket.socket, "shutdown", shut_down_as_on_macos)
     env.close()
     assert not psutil.pid_exists(pid)
@@ -122,20 +130,14 @@ def test_pytorch_leaves_the_helpers_their_cores_while_they_step_at_once(env, lea
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(fast_cores())
     collector, seen = make_collector(env, frames_per_batch=8, lean=lean), []
-    members(env)[0].trouble = lambda: seen.append(sys.modules["torch"].get_num_threads()) or 1 / 0
+    give_trouble(env, 0, lambda: seen.append(sys.modules["torch"].get_num_threads()) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         collector.next()
     assert seen == [threads] and torch.get_num_threads() == fast_cores()
 
 
-def test_an_attribute_is_set_and_read_where_the_env_lives(env):
-    members(env)[3].unwrapped.pull = 0.0
-    batch = make_collector(env, frames_per_batch=40).next().cpu()
-    assert env.base_env.pull == [1, 1, 1, 0] and batch["place"][3].equal(batch["next", "place"][3])
-
-
 def test_an_error_comes_with_its_traceback_and_the_env_goes_on(env):
-    members(env)[2].trouble = lambda: {}["lever"]
+    give_trouble(env, 2, lambda: {}["lever"])
     collector = make_collector(env, frames_per_batch=8)
     with pytest.raises(KeyError, match="lever") as caught:
         collector.next()
@@ -144,8 +146,8 @@ def test_an_error_comes_with_its_traceback_and_the_env_goes_on(env):
 
 
 def test_a_dead_helper_is_named(env):
-    pid = members(env)[2].facts()[0]
-    members(env)[2].trouble = lambda: os._exit(3)
+    pid = facts(env)[2][0]
+    give_trouble(env, 2, lambda: os._exit(3))
     with pytest.raises(RuntimeError, match=rf"envs 2 to 3 \(process {pid}\) has died with status 3"):
         make_collector(env, frames_per_batch=8).next()
 
@@ -157,24 +159,35 @@ def test_after_ctrl_c_no_late_answer_is_taken_for_a_new_one(env):
         return make_collector(env, frames_per_batch=20).next()
 
     expected = rollout()
-    members(env)[3].trouble = lambda: (os.kill(os.getppid(), signal.SIGINT), time.sleep(0.3))
+    give_trouble(env, 3, lambda: (os.kill(os.getppid(), signal.SIGINT), time.sleep(0.3)))
     with pytest.raises(KeyboardInterrupt):
         rollout()
     assert_same(rollout(), expected)
 
 
-def test_a_helper_ends_with_a_killed_parent():
-    source = (
-        "import os, psutil; from mps_transforms import mps_ready\n"
-        "env = mps_ready('CartPole-v1', num_envs=2, processes=2, device='cpu')\n"
-        "print(psutil.Process().children()[-1].pid, flush=True); os.kill(os.getpid(), 9)"
-    )
-    done = subprocess.run([sys.executable, "-E", "-c", source], capture_output=True, text=True, timeout=100)
+KILLS_ITSELF = """
+import os, time
+from mps_transforms import mps_ready
+
+def work(simulator, is_in_the_helper):
+    if is_in_the_helper:
+        print(os.getpid(), flush=True)
+        os.kill(os.getppid(), 9)
+        time.sleep({seconds})
+
+mps_ready("CartPole-v1", num_envs=2, processes=2, device="cpu").map_simulators(work, [False, True])
+"""
+
+
+@pytest.mark.parametrize("seconds", [0, 1000], ids=["idle", "stuck"])
+def test_a_helper_ends_with_a_killed_parent(seconds):
+    command = [sys.executable, "-E", "-c", KILLS_ITSELF.format(seconds=seconds)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert done.returncode == -9 and int(done.stdout)  # The helper held the output open as long as it lived.
 
 
 @pytest.mark.usefixtures("start_method")
-def test_a_worker_steps_its_own_copy_in_one_process(env):
+def test_a_worker_steps_its_own_batch_in_one_process(env):
     collector = make_collector(env, frames_per_batch=8, num_collectors=1)
     assert collector.next().numel() == 8
     collector.shutdown(close_env=False)
@@ -193,3 +206,92 @@ def test_a_worker_steps_its_own_copy_in_one_process(env):
 def test_what_can_not_be_shared_is_refused(source, options, cause):
     with pytest.raises(ValueError, match=cause):
         ready(source, **options)
+
+
+WINDY = """
+import gymnasium, numpy as np, time
+WIND = 0.0
+
+class Windy(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-9, 9, (1,))
+    def reset(self, *, seed=None, options=None):
+        return np.random.random(1) + WIND, {}
+    def step(self, action):
+        time.sleep(0.001)
+        return self.reset()[0], 0.0, False, False, {}
+"""
+
+
+@pytest.fixture
+def windy(tmp_path, monkeypatch):
+    """A module that a helper can import. Its env draws from a global generator, and is slow enough for helpers."""
+    (tmp_path / "windy.py").write_text(WINDY)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("windy")
+    del sys.modules["windy"]
+
+
+def process_count(env):
+    return len(set(env.map_simulators(lambda simulator: os.getpid())))
+
+
+def test_a_helper_that_would_build_another_env_is_refused_or_left_out(windy, caplog):
+    assert process_count(ready(windy.Windy, num_envs=2, processes="auto")) == min(2, fast_cores())
+    windy.WIND = 5.0
+    with pytest.raises(ValueError, match=r"processes=2 can't be kept: a helper builds another env"):
+        ready(windy.Windy, num_envs=2, processes=2)
+    env = ready(windy.Windy, num_envs=2, processes="auto")
+    assert process_count(env) == 1 and (env.reset()["observation"] >= 5).all()
+    assert ("uses one process" in caplog.text) == (fast_cores() > 1)
+
+
+def test_the_check_leaves_the_global_generators_alone(windy):
+    np.random.seed(3)
+    ready(windy.Windy, num_envs=2, processes=2)  # Seeding it resets this process's one env, which draws once.
+    assert np.random.random() == np.random.RandomState(3).random(2)[1]
+
+
+def test_an_env_that_does_not_repeat_itself_gets_the_helpers_that_are_asked_for(windy):
+    def make():
+        return gymnasium.wrappers.TransformReward(windy.Windy(), lambda reward: np.random.default_rng().random())
+
+    assert process_count(ready(make, num_envs=2, processes=2)) == 2
+
+
+def test_a_function_that_counts_its_calls_is_refused(windy):
+    calls = []
+
+    def make():
+        calls.append(rank := len(calls))
+        return gymnasium.wrappers.TransformReward(windy.Windy(), lambda reward: rank)
+
+    with pytest.raises(ValueError, match="keeps state between its calls"):
+        ready(make, num_envs=2, processes=2)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda env: env.model,
+        lambda env: list(env.unwrapped),
+        lambda env: env.unwrapped.envs[0],
+        lambda env: env.get_attr("pull"),
+        lambda env: setattr(env.unwrapped, "pull", 0.0),
+        lambda env: env.map_simulators(lambda game: game),
+    ],
+)
+def test_any_other_way_to_a_simulator_is_refused(reach, processes):
+    env = ready(game_class(), num_envs=2, processes=processes)
+    with pytest.raises((AttributeError, TypeError), match="map_simulators"):
+        reach(env)
+    env.close()
+
+
+def test_a_closed_batch_starts_again_unless_that_would_lose_edits(env):
+    env.close()
+    assert env.rollout(2).shape[0] == 4
+    env.map_simulators(lambda game: setattr(game, "pull", 0.0))
+    env.close()
+    with pytest.raises(RuntimeError, match="close_env=False"):
+        env.rollout(2)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mps_transforms._builder import processes
+from mps_transforms._simulators import cores
 
 pytestmark = pytest.mark.processes
 
@@ -13,9 +13,9 @@ pytestmark = pytest.mark.processes
 def listing(levels):
     """What `sysctl hw` prints for `levels`, which maps the name of each performance level to its number of cores."""
     lines = ["hw.byteorder: 1234", "hw.optional.floatingpoint: 1"]
-    for index, (name, cores) in enumerate(levels.items()):
+    for index, (name, count) in enumerate(levels.items()):
         for key in ("physicalcpu", "physicalcpu_max", "logicalcpu", "logicalcpu_max"):
-            lines.append(f"hw.perflevel{index}.{key}: {cores}")
+            lines.append(f"hw.perflevel{index}.{key}: {count}")
         lines.append(f"hw.perflevel{index}.name: {name}")
     return "\n".join(lines)
 
@@ -32,8 +32,8 @@ def fast_cores_on_a_mac(tmp_path, monkeypatch):
         with monkeypatch.context() as mac:
             mac.setattr(sys, "platform", "darwin")
             mac.setattr(os, "cpu_count", lambda: all_cores)
-            mac.setattr(processes, "_SYSCTL", str(sysctl))
-            return processes.fast_cores.__wrapped__()  # This goes past the cache, which holds this machine's count.
+            mac.setattr(cores, "_SYSCTL", str(sysctl))
+            return cores.fast_cores.__wrapped__()  # This goes past the cache, which holds this machine's count.
 
     return count
 

@@ -1,0 +1,88 @@
+"""A block: the simulators of a batch that live in one process. This imports no PyTorch, so a helper stays small."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from . import stacking
+from .info_values import InfoPath, read_number
+from .spaces import as_given
+
+
+class Outcome(NamedTuple):
+    """The result of a step or a reset, with a row for each simulator."""
+
+    observations: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: np.ndarray | None  # A column for each named entry of `info`, if any is named.
+
+
+class Block:
+    """Steps `count` Gymnasium envs, which `make` makes, one after another."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
+        self._envs = [make() for _ in range(count)]
+        self._space = self._envs[0].observation_space
+        self._latest: list[Any] = [None] * count  # For each env, the five values that `step` returns.
+
+    def step(self, actions: Sequence[Any], info_paths: Sequence[InfoPath]) -> Outcome:
+        """Step each env. An env whose action is `None` stands still, and repeats its last outcome."""
+        for index, action in enumerate(actions):
+            if action is not None:
+                self._latest[index] = self._envs[index].step(action)
+        return self._outcome(info_paths)
+
+    def reset(self, requests: Sequence[dict[str, Any] | None], info_paths: Sequence[InfoPath]) -> Outcome:
+        """Reset each env with the arguments in its request. An env with no request repeats its last observation."""
+        for index, arguments in enumerate(requests):
+            if arguments is not None or self._latest[index] is None:
+                observation, info = self._envs[index].reset(**arguments or {})
+                self._latest[index] = observation, 0.0, False, False, info
+        observations, *_, infos = zip(*self._latest, strict=True)
+        nothing = np.zeros(0)
+        return Outcome(stacking.stack(self._space, observations), nothing, nothing, nothing, _read(infos, info_paths))
+
+    def _outcome(self, info_paths: Sequence[InfoPath]) -> Outcome:
+        observations, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
+        rewards = tuple(0.0 if reward is None else reward for reward in rewards)
+        return Outcome(
+            stacking.stack(self._space, observations),
+            stacking.as_array(rewards, np.float64).reshape(len(rewards), -1),
+            stacking.as_array(terminated, bool).ravel(),
+            stacking.as_array(truncated, bool).ravel(),
+            _read(infos, info_paths),
+        )
+
+    def map(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Call `function` with each env and its arguments.
+
+        The results are copied. They would be copies if they came from a helper, and a batch must behave the same
+        in any number of processes.
+        """
+        results = []
+        for env, its_arguments in zip(self._envs, arguments, strict=True):
+            result = function(as_given(env), *its_arguments)
+            if isinstance(result, gymnasium.Env):
+                raise TypeError(
+                    "The function given to map_simulators returns the simulator, which can't leave its process. "
+                    "Read or edit the simulator inside the function, and return plain data."
+                )
+            results.append(copy.deepcopy(result))
+        return results
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+def _read(infos: Sequence[Any], paths: Sequence[InfoPath]) -> np.ndarray | None:
+    if not paths:
+        return None
+    return np.array([[read_number(info, path) for path in paths] for info in infos], np.float32)

@@ -1,0 +1,72 @@
+"""Reading a named number from Gymnasium's `info`. This imports no PyTorch, so helper processes use it too.
+
+An entry is named by its path, such as `("episode", "r")` for `info["episode"]["r"]`. An absent entry reads as NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+InfoPath = tuple[str, ...]
+
+
+def read_number(info: Any, path: InfoPath) -> float:
+    """The entry at `path` in the `info` of one env."""
+    value = info
+    for name in path:
+        if not isinstance(value, Mapping) or name not in value:
+            return math.nan
+        value = value[name]
+    return value if type(value) is float else _as_number(value, path)
+
+
+def read_column(info: Mapping[str, Any], path: InfoPath, count: int) -> np.ndarray:
+    """The entry at `path` in the `info` of a vector env of `count` envs, as one float32 for each env."""
+    column = _read_masked(info, path, count)
+    if "final_info" in info:  # These envs have reset themselves, and the rest of `info` is about their next episodes.
+        has_ended = info.get("_final_info", False)
+        column = np.where(has_ended, _read_masked(info["final_info"], path, count), column)
+    return column
+
+
+def _read_masked(info: Any, path: InfoPath, count: int) -> np.ndarray:
+    """Beside an entry `name`, a vector env may give a mask `_name` of the envs that have the entry."""
+    column = np.full(count, np.nan, np.float32)
+    has_entry = np.ones(count, bool)
+    values = info
+    for name in path:
+        if not isinstance(values, Mapping) or name not in values:
+            return column
+        if f"_{name}" in values:
+            has_entry &= values[f"_{name}"]
+        values = values[name]
+    if isinstance(values, Mapping) or np.ndim(values) == 0 or len(values) != count:
+        _refuse(values, path)
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+        np.copyto(column, values, where=has_entry)
+    else:
+        for index in np.flatnonzero(has_entry):
+            column[index] = _as_number(values[index], path)
+    return column
+
+
+def _as_number(value: Any, path: InfoPath) -> float:
+    """Accept a number, a flag, or an array or a tensor that holds exactly one of these."""
+    if math.prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    if not isinstance(value, int | float):
+        _refuse(value, path)
+    return float(value)
+
+
+def _refuse(value: Any, path: InfoPath) -> NoReturn:
+    name = path[0] if len(path) == 1 else path
+    if isinstance(value, Mapping) and value:
+        repair = f"Name one of its entries, as in info=[{(*path, next(iter(value)))!r}]."
+    else:
+        repair = "Leave it out of info=, or convert it in a Gymnasium wrapper."
+    raise ValueError(f"The info entry {name!r} must be one number for each env, and it is {value!r:.80}. {repair}")

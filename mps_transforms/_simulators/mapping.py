@@ -1,0 +1,92 @@
+"""`map_simulators`: calling the user's function on each simulator under a TorchRL env."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase, GymWrapper, SerialEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from .. import _upstream
+from .._transfer.layers import host_of, layers
+from . import gymnasium_envs
+from .batch_env import BatchEnv
+
+mapped: weakref.WeakSet[EnvBase] = weakref.WeakSet()
+"""The envs whose simulators `map_simulators` has reached, and so may have edited."""
+
+copied_to_workers: weakref.WeakSet[EnvBase] = weakref.WeakSet()
+"""The envs that a collector's workers have copies of."""
+
+
+def innermost(env: EnvBase) -> Any:
+    """The TorchRL env under all the transforms of `env`."""
+    return host_of(layers(host_of(env))[-1])
+
+
+def count_simulators(env: EnvBase) -> int:
+    """How many simulators `map_simulators` reaches in `env`."""
+    env = innermost(env)
+    return env.numel() if isinstance(env, BatchEnv) else len(local_simulators(env))
+
+
+def map_simulators(env: EnvBase, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+    """Call `function` with each simulator of `env` and that simulator's arguments, and return the results."""
+    env = innermost(env)
+    mapped.add(env)
+    if isinstance(env, BatchEnv):
+        return _upstream.wrapped(env).map_simulators(function, arguments)
+    pairs = zip(local_simulators(env), arguments, strict=True)
+    return [function(simulator, *its_arguments) for simulator, its_arguments in pairs]
+
+
+def arguments_by_simulator(function: Any, values: Sequence[Any], count: int) -> list[tuple[Any, ...]]:
+    """Turn the lists in `values`, each with an item for every simulator, into the arguments of each simulator."""
+    if not callable(function):
+        raise TypeError(f"map_simulators needs a function, such as lambda simulator: ..., and got {function!r:.80}.")
+    columns = []
+    for position, items in enumerate(values, 1):
+        is_a_list = isinstance(items, Sized) and not isinstance(items, str | Mapping) and getattr(items, "ndim", 1) > 0
+        if not is_a_list or len(items) != count:
+            given = f"has {len(items)}" if is_a_list else f"is {items!r:.80}"
+            raise ValueError(
+                f"Each list of values for map_simulators needs one item for each of the {count} simulators, and "
+                f"number {position} {given}. To give all the same value, write [value] * {count}."
+            )
+        columns.append(items.tolist() if isinstance(items, torch.Tensor) else list(items))
+    return [tuple(column[index] for column in columns) for index in range(count)]
+
+
+def local_simulators(env: EnvBase) -> list[Any]:
+    """The simulators of `env` that are objects in this process: Gymnasium envs with their wrappers, or TorchRL envs."""
+    env = innermost(env)
+    if isinstance(env, SerialEnv):
+        return [simulator for member in _upstream.members_of(env) for simulator in local_simulators(member)]
+    if isinstance(env, BatchedEnvBase):
+        raise _out_of_reach(f"A {type(env).__name__} keeps its simulators in processes of its own")
+    if not (isinstance(env, GymWrapper) and gymnasium_envs.is_env(_upstream.wrapped(env))):
+        return [env]
+
+    import gymnasium
+
+    from .spaces import as_given
+
+    wrapped = _upstream.wrapped(env)
+    if isinstance(wrapped, gymnasium.Env):
+        return [as_given(wrapped)]
+    vector_env = wrapped.unwrapped
+    if isinstance(vector_env, gymnasium.vector.SyncVectorEnv):
+        return list(vector_env.envs)
+    if isinstance(vector_env, gymnasium.vector.AsyncVectorEnv):
+        raise _out_of_reach("An AsyncVectorEnv keeps its simulators in processes of its own")
+    raise _out_of_reach(f"A {type(vector_env).__name__} steps its envs natively, and has no Python simulator for each")
+
+
+def _out_of_reach(cause: str) -> TypeError:
+    return TypeError(
+        f"{cause}, so map_simulators has nothing to call its function on. "
+        "Build the batch with mps_ready(id_or_function, num_envs=n, processes='auto')."
+    )
