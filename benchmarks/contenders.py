@@ -41,7 +41,7 @@ def batched(workload, frames, processes=1, **options):
     from mps_transforms import make_collector, mps_ready
 
     options |= {"num_envs": workload.envs, "processes": processes, "normalize": True, "device": DEVICE, "seed": 0}
-    env = mps_ready(workload.gym, *workload.transforms(), **options)
+    env = mps_ready(workload.name, *workload.transforms(), **options)
     return make_collector(env, workload.actor(env, DEVICE), frames_per_batch=frames).next
 
 

@@ -106,15 +106,16 @@ class InParts:
 def _merged(now: Values, fresh: Values, mask: np.ndarray) -> Values:
     """`now`, with `fresh` for the members in `mask`. What a reset lacks becomes 0 for them, as in TorchRL."""
     merged = dict(now)
+    most_dims = max(getattr(value, "ndim", 0) for value in (fresh | now).values())
+    masks = {ndim: mask.reshape(mask.shape + (1,) * (ndim - mask.ndim)) for ndim in range(mask.ndim, most_dims + 1)}
     for key, value in (fresh | now).items():
         if key == TRAJECTORY or type(value) is torch.Size:
             merged[key] = value
         elif type(value) is np.ndarray:
             merged[key] = copy = value.copy("K") if key in now else np.zeros_like(value)
-            copy[mask] = fresh[key][mask] if key in fresh else 0
+            np.copyto(copy, fresh.get(key, 0), "unsafe", where=masks[value.ndim])
         elif isinstance(value, Tensor):
-            where = as_leaf(mask.reshape(*mask.shape, *[1] * (value.ndim - mask.ndim)))
-            merged[key] = torch.where(where, fresh.get(key, 0), now.get(key, 0))
+            merged[key] = torch.where(as_leaf(masks[value.ndim]), fresh.get(key, 0), now.get(key, 0))
         elif isinstance(value, TensorDictBase) or not is_non_tensor(value):
             merged[key] = value.masked_fill(as_leaf(mask), 0)
     return merged

@@ -169,14 +169,9 @@ class SimulatorBatch(VectorEnv):
     def _joined(self, outcomes: list[Outcome]) -> Outcome:
         if len(outcomes) == 1:
             return outcomes[0]
-        observations, rewards, terminated, truncated, info = zip(*outcomes, strict=True)
-        return Outcome(
-            stacking.concatenate(self.single_observation_space, observations),
-            np.concatenate(rewards),
-            np.concatenate(terminated),
-            np.concatenate(truncated),
-            np.concatenate(info) if self.info_paths else None,
-        )
+        observations, *other_fields = zip(*outcomes, strict=True)
+        others: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in other_fields]
+        return Outcome(stacking.concatenate(self.single_observation_space, observations), *others)
 
     def _as_info(self, columns: Any) -> dict[str, Any]:
         """The named entries as a vector env's `info`: nested dicts with an array for each entry."""

@@ -15,13 +15,13 @@ from .spaces import as_given
 
 
 class Outcome(NamedTuple):
-    """The result of a step or a reset, with a row for each simulator."""
+    """The result of a step or a reset, with a row for each simulator. A reset has no rewards and no flags."""
 
     observations: Any
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
     info: np.ndarray | None  # A column for each named entry of `info`, if any is named.
+    rewards: Any = None
+    terminated: Any = None
+    truncated: Any = None
 
 
 class Block:
@@ -30,35 +30,33 @@ class Block:
     def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
         self._envs = [make() for _ in range(count)]
         self._space = self._envs[0].observation_space
-        self._latest: list[Any] = [None] * count  # For each env, the five values that `step` returns.
+        self._latest: list[Any] = [None] * count  # Each env's last observation, reward and two flags.
 
     def step(self, actions: Sequence[Any], info_paths: Sequence[InfoPath]) -> Outcome:
         """Step each env. An env whose action is `None` stands still, and repeats its last outcome."""
+        infos: list[Any] = [None] * len(self._envs)
         for index, action in enumerate(actions):
             if action is not None:
-                self._latest[index] = self._envs[index].step(action)
-        return self._outcome(info_paths)
-
-    def reset(self, requests: Sequence[dict[str, Any] | None], info_paths: Sequence[InfoPath]) -> Outcome:
-        """Reset each env with the arguments in its request. An env with no request repeats its last observation."""
-        for index, arguments in enumerate(requests):
-            if arguments is not None or self._latest[index] is None:
-                observation, info = self._envs[index].reset(**arguments or {})
-                self._latest[index] = observation, 0.0, False, False, info
-        observations, *_, infos = zip(*self._latest, strict=True)
-        nothing = np.zeros(0)
-        return Outcome(stacking.stack(self._space, observations), nothing, nothing, nothing, _read(infos, info_paths))
-
-    def _outcome(self, info_paths: Sequence[InfoPath]) -> Outcome:
-        observations, rewards, terminated, truncated, infos = zip(*self._latest, strict=True)
-        rewards = tuple(0.0 if reward is None else reward for reward in rewards)
+                observation, reward, terminated, truncated, infos[index] = self._envs[index].step(action)
+                self._latest[index] = observation, 0.0 if reward is None else reward, terminated, truncated
+        observations, rewards, terminated, truncated = zip(*self._latest, strict=True)
         return Outcome(
             stacking.stack(self._space, observations),
+            _read(infos, info_paths),
             stacking.as_array(rewards, np.float64).reshape(len(rewards), -1),
             stacking.as_array(terminated, bool).ravel(),
             stacking.as_array(truncated, bool).ravel(),
-            _read(infos, info_paths),
         )
+
+    def reset(self, requests: Sequence[dict[str, Any] | None], info_paths: Sequence[InfoPath]) -> Outcome:
+        """Reset each env with the arguments in its request. An env with no request repeats its last observation."""
+        infos: list[Any] = [None] * len(self._envs)
+        for index, arguments in enumerate(requests):
+            if arguments is not None or self._latest[index] is None:
+                observation, infos[index] = self._envs[index].reset(**arguments or {})
+                self._latest[index] = observation, 0.0, False, False
+        observations = [latest[0] for latest in self._latest]
+        return Outcome(stacking.stack(self._space, observations), _read(infos, info_paths))
 
     def map(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
         """Call `function` with each env and its arguments.

@@ -18,7 +18,7 @@ def read_number(info: Any, path: InfoPath) -> float:
     """The entry at `path` in the `info` of one env."""
     value = info
     for name in path:
-        if not isinstance(value, Mapping) or name not in value:
+        if not isinstance(value, dict) or name not in value:
             return math.nan
         value = value[name]
     return value if type(value) is float else _as_number(value, path)
@@ -35,22 +35,21 @@ def read_column(info: Mapping[str, Any], path: InfoPath, count: int) -> np.ndarr
 
 def _read_masked(info: Any, path: InfoPath, count: int) -> np.ndarray:
     """Beside an entry `name`, a vector env may give a mask `_name` of the envs that have the entry."""
-    column = np.full(count, np.nan, np.float32)
-    has_entry = np.ones(count, bool)
+    has_entry: Any = True
     values = info
     for name in path:
-        if not isinstance(values, Mapping) or name not in values:
-            return column
-        if f"_{name}" in values:
-            has_entry &= values[f"_{name}"]
+        if not isinstance(values, dict) or name not in values:
+            return np.full(count, np.nan, np.float32)
+        has_entry = has_entry & values.get(f"_{name}", True)
         values = values[name]
-    if isinstance(values, Mapping) or np.ndim(values) == 0 or len(values) != count:
+    if not isinstance(values, np.ndarray | list | tuple) or np.shape(values)[:1] != (count,):
         _refuse(values, path)
-    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
-        np.copyto(column, values, where=has_entry)
-    else:
-        for index in np.flatnonzero(has_entry):
-            column[index] = _as_number(values[index], path)
+    if not (isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf"):
+        pairs = zip(values, np.broadcast_to(has_entry, count), strict=True)
+        return np.array([_as_number(value, path) if is_there else np.nan for value, is_there in pairs], np.float32)
+    column = values.astype(np.float32)
+    if has_entry is not True:
+        column[~has_entry] = np.nan
     return column
 
 
