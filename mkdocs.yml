@@ -14,6 +14,8 @@ nav:
       - Running with no edit: switch.md
       - Your own env: own-env.md
       - DQN from pixels: pixels.md
+      - Atari: atari.md
+      - A curriculum: curriculum.md
       - A recurrent policy: recurrent.md
       - Evaluating and exporting: evaluating.md
       - Many envs: many-envs.md
