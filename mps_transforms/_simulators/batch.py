@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import pickle
 from collections.abc import Callable, Sequence
@@ -26,15 +27,16 @@ _HOW_TO_REACH = (
 
 
 class SimulatorBatch(VectorEnv):
-    """`count` envs like `example`, which `make` makes, divided into one block for each of `processes`.
+    """A vector env of `count` envs, each made by `make`. They are divided into blocks, one for each process.
 
+    `example` is one such env, which only shows the spaces.
     This process steps the first block while a helper process steps each of the others. No env resets by itself: the
     caller passes a `reset_mask`. After `close`, the next use makes the envs again.
 
     Attributes:
         make: The function that makes one env.
         info_paths: The entries of the envs' `info` that steps and resets report. All others are dropped.
-        is_edited: Whether `map_simulators` has been called, so that new envs may differ from the present ones.
+        is_edited: Whether `map_simulators` has been called. Making the envs again could then lose an edit.
     """
 
     autoreset_mode = AutoresetMode.DISABLED
@@ -68,6 +70,7 @@ class SimulatorBatch(VectorEnv):
         elif isinstance(actions, np.ndarray) and isinstance(self.single_action_space, gymnasium.spaces.Discrete):
             actions = actions.ravel().tolist()  # Some envs use the action as an index, which must be Python's int.
         outcome = self._joined(self._call_blocks("step", actions))
+        # An env with several objectives has a vector of rewards. Any other has one, which needs no dimension.
         rewards = outcome.rewards[:, 0] if outcome.rewards.shape[1] == 1 else outcome.rewards
         return outcome.observations, rewards, outcome.terminated, outcome.truncated, self._as_info(outcome.info)
 
@@ -110,7 +113,7 @@ class SimulatorBatch(VectorEnv):
         """Close the envs and end the helpers."""
         own_block, helpers = self._own_block, self._helpers
         try:
-            if all(helper.is_ready for helper in helpers):  # A helper that is stuck or dead couldn't answer.
+            if all(helper.can_answer() for helper in helpers):  # A helper that is stuck or dead couldn't answer.
                 self._stats_at_close = self.read_stats()
         finally:
             self._own_block, self._helpers = None, []
@@ -161,7 +164,8 @@ class SimulatorBatch(VectorEnv):
         requests = [pickle_call("map", function, arguments[envs]) for envs in self._slices[1:]]
         for helper, request in zip(self._helpers, requests, strict=True):
             helper.ask(request)
-        results = own_block.map(function, arguments[self._slices[0]])
+        own_arguments = copy.deepcopy(arguments[self._slices[0]])  # A helper's envs get copies too.
+        results = own_block.map(function, own_arguments)
         for helper in self._helpers:
             results += helper.answer()
         return results

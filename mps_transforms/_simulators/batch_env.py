@@ -14,7 +14,7 @@ class BatchEnv(GymWrapper):
 
     TorchRL reads some spaces of a vector env otherwise than those of a single env. So this class takes its specs from
     `single`, the TorchRL env of one simulator, and has `single` convert each simulator's actions and observations.
-    `single` is never stepped. A collector's lean path goes past this class, straight to the vector env.
+    `single` is never stepped. A collector's own fast loop, the lean path, steps the vector env without this class.
     """
 
     def __init__(self, batch: Any, single: GymWrapper, **kwargs: Any) -> None:
@@ -40,7 +40,7 @@ class BatchEnv(GymWrapper):
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
         if mask is not None:
-            kwargs["options"] = {**kwargs.get("options", {}), "reset_mask": mask.reshape(-1).numpy()}
+            kwargs["options"] = {**(kwargs.get("options") or {}), "reset_mask": mask.reshape(-1).numpy()}
         observations, info = self._env.reset(**kwargs)
         self.is_closed = False  # A closed batch has made its simulators again.
         return self._read(observations, info)
@@ -68,7 +68,7 @@ class BatchEnv(GymWrapper):
         space = self._env.single_observation_space
         members = [self._single.read_obs(row(space, observations, index)) for index in range(self.numel())]
         data = LazyStackedTensorDict.maybe_dense_stack([TensorDict(member) for member in members])
-        for reader in self.info_dict_reader:
+        for reader in self.info_dict_reader:  # Only the reader that `info=` adds can be there.
             reader(info, data)
         return data
 

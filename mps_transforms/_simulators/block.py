@@ -11,7 +11,7 @@ import numpy as np
 
 from . import stacking
 from .info_values import InfoPath, read_number
-from .spaces import as_given
+from .spaces import without_our_wrappers
 
 
 class Outcome(NamedTuple):
@@ -49,7 +49,10 @@ class Block:
         )
 
     def reset(self, requests: Sequence[dict[str, Any] | None], info_paths: Sequence[InfoPath]) -> Outcome:
-        """Reset each env with the arguments in its request. An env with no request repeats its last observation."""
+        """Reset each env with the arguments in its request. An env with no request repeats its last observation.
+
+        If such an env has never been reset, it has no observation yet, and is reset too.
+        """
         infos: list[Any] = [None] * len(self._envs)
         for index, arguments in enumerate(requests):
             if arguments is not None or self._latest[index] is None:
@@ -66,7 +69,7 @@ class Block:
         """
         results = []
         for env, its_arguments in zip(self._envs, arguments, strict=True):
-            result = function(as_given(env), *its_arguments)
+            result = function(without_our_wrappers(env), *its_arguments)
             if isinstance(result, gymnasium.Env):
                 raise TypeError(
                     "The function given to map_simulators returns the simulator, which can't leave its process. "

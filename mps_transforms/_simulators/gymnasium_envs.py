@@ -35,7 +35,7 @@ def from_id(name: str) -> EnvBase:
     """The env that is registered as `name`."""
     import gymnasium
 
-    from .spaces import readable, refuse_misread_observations
+    from .spaces import readable_by_torchrl, refuse_misread_observations
 
     try:
         with set_gym_backend("gymnasium"), _naming_spaces(name):
@@ -48,7 +48,7 @@ def from_id(name: str) -> EnvBase:
             f"Can't make the env {name!r}: {cause} gymnasium.pprint_registry() lists the ids, such as 'Pendulum-v1'."
         ) from error
     refuse_misread_observations(made := _upstream.wrapped(env))
-    return env if readable(made) is made else wrap(made)
+    return env if readable_by_torchrl(made) is made else wrap(made)
 
 
 def wrap(env: Any) -> EnvBase:
@@ -63,7 +63,7 @@ def wrap(env: Any) -> EnvBase:
     elif _is_pool(env.unwrapped):
         raise ValueError(f"{type(env).__name__} wraps one env, and a pool has several. Use gymnasium.wrappers.vector.")
     else:
-        env = spaces.readable(env)
+        env = spaces.readable_by_torchrl(env)
     spaces.refuse_misread_observations(env)
     with _naming_spaces(name):
         return GymWrapper(env)

@@ -20,8 +20,14 @@ import cloudpickle
 
 from .mailbox import Mailbox
 
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve; serve(*map(int, sys.argv[1:4]))"
+_PROGRAM = f"""
+import sys
+socket, file, parent, *sys.path[:] = sys.argv[1:]
+from {__name__} import serve
+serve(int(socket), int(file), int(parent))
+"""
 _SECONDS_TO_CLOSE = 10
+_SECONDS_TO_FINISH_A_STEP = 2
 
 
 class Helper:
@@ -36,7 +42,7 @@ class Helper:
 
     def __init__(self, name: str) -> None:
         ours, theirs = socket.socketpair()
-        with theirs, tempfile.TemporaryFile() as file:
+        with theirs, tempfile.TemporaryFile() as file:  # The file is the memory that messages go through.
             shared = theirs.fileno(), file.fileno()
             command = [sys.executable, "-I", "-c", _PROGRAM, *map(str, (*shared, os.getpid(), *sys.path))]
             self._process = subprocess.Popen(command, pass_fds=shared, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -47,10 +53,10 @@ class Helper:
         self._owes_an_answer = False
         self.close = weakref.finalize(self, _end, self._process, descriptors, os.getpid())
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether the helper is alive and has answered every request."""
-        return not self._owes_an_answer and self._process.poll() is None
+    def can_answer(self) -> bool:
+        """Whether the helper is alive and not stuck. After an interruption, it has a moment to finish its last step."""
+        is_idle = not self._owes_an_answer or self._mailbox.has_message(_SECONDS_TO_FINISH_A_STEP)
+        return is_idle and self._process.poll() is None
 
     def ask(self, request: bytes) -> None:
         """Send `request`, and return at once."""
@@ -109,7 +115,11 @@ def _end(process: subprocess.Popen[bytes], descriptors: tuple[int, int], owner: 
 
 
 def serve(socket_descriptor: int, file_descriptor: int, parent: int) -> None:
-    """The helper's side: answer requests until the parent closes the socket."""
+    """The helper's side: answer requests until the parent closes the socket.
+
+    The command `"start"` makes the block, and `"trial"` runs one env for the parent to compare with its own. Any other
+    command names a method of the block.
+    """
     from .block import Block
     from .trial import run_trial
 

@@ -27,7 +27,7 @@ def read_number(info: Any, path: InfoPath) -> float:
 def read_column(info: Mapping[str, Any], path: InfoPath, count: int) -> np.ndarray:
     """The entry at `path` in the `info` of a vector env of `count` envs, as one float32 for each env."""
     column = _read_masked(info, path, count)
-    if "final_info" in info:  # These envs have reset themselves, and the rest of `info` is about their next episodes.
+    if "final_info" in info:  # Some envs have ended and reset themselves. Their last step's entries are there.
         has_ended = info.get("_final_info", False)
         column = np.where(has_ended, _read_masked(info["final_info"], path, count), column)
     return column
@@ -55,7 +55,7 @@ def _read_masked(info: Any, path: InfoPath, count: int) -> np.ndarray:
 
 def _as_number(value: Any, path: InfoPath) -> float:
     """Accept a number, a flag, or an array or a tensor that holds exactly one of these."""
-    if math.prod(getattr(value, "shape", (0,))) == 1:
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, int | float):
         _refuse(value, path)

@@ -44,3 +44,7 @@ class Mailbox:
         if length > len(self._memory):
             self._memory = mmap.mmap(self._file, 0)
         return number, bytes(self._memory[:length])
+
+    def has_message(self, seconds: float) -> bool:
+        """Whether a message arrives within `seconds`. It is left for `receive`."""
+        return bool(self._poll.poll(1000 * seconds))

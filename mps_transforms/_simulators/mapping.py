@@ -16,15 +16,16 @@ from . import gymnasium_envs
 from .batch_env import BatchEnv
 
 mapped: weakref.WeakSet[EnvBase] = weakref.WeakSet()
-"""The envs whose simulators `map_simulators` has reached, and so may have edited."""
+"""The envs whose simulators `map_simulators` has reached. A collector refuses to build those anew in workers."""
 
 copied_to_workers: weakref.WeakSet[EnvBase] = weakref.WeakSet()
-"""The envs that a collector's workers have copies of."""
+"""The envs that a collector's workers have copies of. `env.map_simulators` warns that it doesn't reach the copies."""
 
 
 def innermost(env: EnvBase) -> Any:
-    """The TorchRL env under all the transforms of `env`."""
-    return host_of(layers(host_of(env))[-1])
+    """The TorchRL env under all the transforms of `env`. Under the switch, it is the CPU env behind the proxy."""
+    simulator = layers(host_of(env))[-1]
+    return host_of(simulator)
 
 
 def count_simulators(env: EnvBase) -> int:
@@ -68,15 +69,15 @@ def local_simulators(env: EnvBase) -> list[Any]:
     if isinstance(env, BatchedEnvBase):
         raise _out_of_reach(f"A {type(env).__name__} keeps its simulators in processes of its own")
     if not (isinstance(env, GymWrapper) and gymnasium_envs.is_env(_upstream.wrapped(env))):
-        return [env]
+        return [env]  # It wraps no Gymnasium env or vector env, so the TorchRL env is the simulator itself.
 
     import gymnasium
 
-    from .spaces import as_given
+    from .spaces import without_our_wrappers
 
     wrapped = _upstream.wrapped(env)
     if isinstance(wrapped, gymnasium.Env):
-        return [as_given(wrapped)]
+        return [without_our_wrappers(wrapped)]
     vector_env = wrapped.unwrapped
     if isinstance(vector_env, gymnasium.vector.SyncVectorEnv):
         return list(vector_env.envs)

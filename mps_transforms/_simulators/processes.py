@@ -22,7 +22,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from .cores import fast_cores
 from .helper import Helper
-from .spaces import readable
+from .spaces import readable_by_torchrl
 from .trial import draw_actions, run_trial, seeded_global_generators, trials_agree
 
 _SECONDS_WORTH_A_PROCESS = 150e-6  # With less simulation than this in a step, the messages cost more than they save.
@@ -40,14 +40,14 @@ class EnvMaker:
         self._make = function or functools.partial(gymnasium.make, spec.id, disable_env_checker=True, **spec.kwargs)
         self._registration: Any = gymnasium.registry.get(spec.id) if spec else None
         if self._registration and isinstance(self._registration.entry_point, str):
-            # Pickling the class, and not its name, makes a helper import the class's module or receive the class.
+            # A name such as "__main__:Game" means nothing in a helper, whereas the class itself can be pickled.
             creator: Any = load_env_creator(self._registration.entry_point)
             self._registration = dataclasses.replace(self._registration, entry_point=creator)
 
     def __call__(self) -> gymnasium.Env:
         if self._registration:
             gymnasium.registry.setdefault(self._registration.id, self._registration)
-        return readable(self._make())
+        return readable_by_torchrl(self._make())
 
 
 def choose_processes(make: EnvMaker, example: gymnasium.Env, count: int, processes: int | str) -> int:
@@ -104,6 +104,7 @@ def _why_helpers_differ(make: EnvMaker, example: gymnasium.Env, needs_proof: boo
             "a helper builds another env than this process does, since the same seed and actions give other results. "
             "A helper imports the env's module afresh, so pass settings as arguments and not as module variables."
         )
+    # If two envs of this process differ, the cause may be the function. It then pickles otherwise after being called.
     if not is_repeatable and request != cloudpickle.dumps(("trial", (make, actions))):
         return (
             "the env's function keeps state between its calls, such as a counter, and each helper would start from "

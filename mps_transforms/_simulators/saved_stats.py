@@ -21,18 +21,18 @@ PREFIX = "gymnasium."
 """In a state dict, the statistics have names such as `gymnasium.obs_rms.mean`, with a row for each wrapper."""
 
 AllStats = dict[str, list[Stats]]
-"""By the name of the wrappers' attribute, the statistics of each wrapper that has it."""
+"""Maps `"obs_rms"` and `"return_rms"` to the statistics of each wrapper that has that attribute."""
 
 
 def read_all(env: EnvBase) -> AllStats:
     """Copy the statistics of every wrapper under `env`."""
     env = innermost(env)
     if isinstance(env, BatchEnv):
-        by_holder = _upstream.wrapped(env).read_stats()
+        by_env = _upstream.wrapped(env).read_stats()
     else:
-        by_holder = [read_stats(holder) for holder in _holders(env)]
+        by_env = [read_stats(wrapped) for wrapped in _gymnasium_envs(env)]
     found: AllStats = {}
-    for stats in by_holder:
+    for stats in by_env:
         for name, each in stats.items():
             found.setdefault(name, []).append(each)
     return found
@@ -52,8 +52,8 @@ def write_all(env: EnvBase, saved: AllStats) -> None:
         rows_by_simulator = [{name: next(rows) for name, rows in remaining.items()} for _ in range(env.numel())]
         _upstream.wrapped(env).write_stats(rows_by_simulator)
         return
-    for holder in _holders(env):
-        write_stats(holder, {name: next(remaining[name]) for name in read_stats(holder) if name in remaining})
+    for wrapped in _gymnasium_envs(env):
+        write_stats(wrapped, {name: next(remaining[name]) for name in read_stats(wrapped) if name in remaining})
 
 
 def are_equal(first: AllStats, second: AllStats) -> bool:
@@ -84,7 +84,10 @@ def from_entries(state: Mapping[str, Any]) -> AllStats:
 
 
 def check_fit(env: EnvBase, saved: AllStats, strict: bool) -> None:
-    """Refuse statistics of observations that `env` can't use. An env for evaluation needn't normalise rewards."""
+    """Refuse statistics of observations that `env` can't use. Spare statistics of rewards are accepted.
+
+    That lets an env for evaluation, which doesn't normalise its rewards, load the state of the env for training.
+    """
     if OBSERVATIONS not in saved:
         return
     own = read_all(env).get(OBSERVATIONS)
@@ -100,11 +103,11 @@ def check_fit(env: EnvBase, saved: AllStats, strict: bool) -> None:
         )
 
 
-def _holders(env: EnvBase) -> list[Any]:
+def _gymnasium_envs(env: EnvBase) -> list[Any]:
     """The Gymnasium envs in this process whose wrappers may have statistics: a vector env, and each single env."""
     if not isinstance(env, GymWrapper | SerialEnv) or (isinstance(env, SerialEnv) and env.is_closed):
         return []
-    holders = [_upstream.wrapped(env)] if isinstance(env, GymWrapper) and env.batch_size else []
-    with contextlib.suppress(TypeError):  # The single envs are out of reach, as in a pool.
-        holders += local_simulators(env)
-    return holders
+    found = [_upstream.wrapped(env)] if isinstance(env, GymWrapper) and env.batch_size else []
+    with contextlib.suppress(TypeError):  # The single envs are out of reach, as in an EnvPool pool.
+        found += local_simulators(env)
+    return found

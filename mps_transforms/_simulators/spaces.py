@@ -15,14 +15,14 @@ from .._transfer.paths import Path, check_depth
 _ADDED_HERE = "_added_by_mps_transforms"
 
 
-def readable(env: gymnasium.Env) -> Any:
+def readable_by_torchrl(env: gymnasium.Env) -> Any:
     """`env` in the wrappers that it needs for TorchRL to read it rightly."""
     if is_mixed_tuple(env.observation_space):
         env = _marked(wrappers.FlattenObservation(env))
     return counted_from_zero(env)
 
 
-def as_given(env: Any) -> Any:
+def without_our_wrappers(env: Any) -> Any:
     """`env` without the wrappers that this module has added."""
     while _ADDED_HERE in vars(env):
         env = env.env

@@ -76,3 +76,14 @@ def test_an_older_state_loads_and_one_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match=r"shape \(4,\)"):
         env.load_state_dict(ready(wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))).state_dict())
     assert statistics(env) == before
+
+
+@pytest.mark.processes
+def test_a_batch_that_is_closed_after_an_error_keeps_its_statistics():
+    env = ready(normalising, num_envs=2, processes=2)
+    env.rollout(3)
+    saved = env.state_dict()
+    with pytest.raises(ZeroDivisionError):  # This leaves the helper's answer unread.
+        env.map_simulators(lambda simulator, divisor: 1 / divisor, [0, 1])
+    env.close()
+    torch.testing.assert_close(env.state_dict(), saved, rtol=0, atol=0)
