@@ -47,6 +47,7 @@ soak: .venv/.bench
 bench: .venv/.bench
 	$(ON_MPS) $(BIN)/python benchmarks/collection.py --chart docs/collection.png
 	$(ON_MPS) $(BIN)/python benchmarks/cores.py
+	$(ON_MPS) $(BIN)/python benchmarks/off_policy.py
 	$(ON_MPS) $(BIN)/python benchmarks/shares.py
 	$(ON_MPS) $(BIN)/python benchmarks/following.py
 	$(ON_MPS) $(BIN)/python benchmarks/scaling.py

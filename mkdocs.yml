@@ -14,6 +14,7 @@ nav:
       - Running with no edit: switch.md
       - Your own env: own-env.md
       - DQN from pixels: pixels.md
+      - Off-policy learning: off-policy.md
       - Atari: atari.md
       - A curriculum: curriculum.md
       - A recurrent policy: recurrent.md

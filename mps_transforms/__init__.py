@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._old_names import register_old_modules
+
 if TYPE_CHECKING:
     from ._buffers.ready_buffer import ready_buffer
     from ._builder.mps_ready import mps_ready
@@ -47,6 +49,8 @@ _HOMES = {
     "load_ipython_extension": "_switch.notebook",
     "unload_ipython_extension": "_switch.notebook",
 }
+
+register_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -295,15 +295,25 @@ def set_running_stats(norm: VecNormV2, stats: Sequence[TensorDictBase]) -> None:
     norm._loc, norm._var, norm._count = stats
 
 
+def ensure_running_stats(norm: VecNormV2) -> None:
+    """Have a `VecNormV2` in an env make the tensors of its statistics, which it otherwise does at its first frame."""
+    if norm.stateful and norm._loc is None:
+        norm._maybe_stateful_init(norm.parent.full_observation_spec.zero().update(norm.parent.full_reward_spec.zero()))
+
+
 def share_running_stats(norm: VecNormV2, other: VecNormV2) -> None:
-    """Give `other` the tensors of `norm`, if it has ones like them. `clone` makes a copy, and no public call shares."""
-    layouts = [
-        [(v.dtype, v.shape) for v in stats[0].values(True, True)]
-        for stats in map(running_stats, (norm, other))
-        if stats
-    ]
-    if len(layouts) == 2 and layouts[0] == layouts[1]:
-        set_running_stats(other, running_stats(norm))
+    """Give `other` the very tensors that `norm` has for its keys, if they are like its own. No public call shares."""
+    if not (running_stats(norm) and running_stats(other)):
+        return
+    shared = [stats.select(*other.in_keys) for stats in running_stats(norm)]
+    pairs = [(shared[0][key], other._loc[key]) for key in other.in_keys]
+    if all((ours.dtype, ours.shape) == (theirs.dtype, theirs.shape) for ours, theirs in pairs):
+        set_running_stats(other, shared)
+
+
+def apply_transform(transform: Transform, value: torch.Tensor) -> torch.Tensor:
+    """What `transform` makes of the value of one of its keys. The public `forward` transforms all its keys."""
+    return transform._apply_transform(value)
 
 
 def renew_counters(transforms: list[Transform]) -> None:

@@ -65,4 +65,5 @@ def test_a_module_uses_only_the_public_members_of_another():
             elif isinstance(node, ast.ImportFrom):
                 reached |= {alias.name for alias in node.names if re.match("_(?!upstream)", alias.name)}
     theirs = {"_call", "_step", "_reset", "_reset_env_preprocess", "_inv_call", "_complete_done", "_buffers"}
+    theirs |= {"_exit", "_fields"}  # These are public names of the standard library.
     assert reached <= theirs

@@ -4,7 +4,8 @@ The names, arguments and flags here are those that the manual shows. One may go 
 CHANGELOG.md, and others may come. The saved files stay for good.
 
 `saved/` holds what format version 1 wrote on `mps`. The checkpoint is from 64 frames of `ppo` on Pendulum-v1, with all
-but 8 units of each layer zeroed so that it compresses.
+but 8 units of each layer zeroed so that it compresses. Each `transforms-*.pickle` is from the release of that
+format version.
 
 `run-2` and `run-2-images` are runs of format version 2 whose `best.pt` has no score. That of `run-2-scored` has one.
 """
@@ -24,6 +25,7 @@ import pytest
 import torch
 from device import DEVICE, NAME
 from kit import linear_policy
+from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.envs import StepCounter
 from torchrl.modules import MLP
@@ -40,7 +42,7 @@ STATS = "reduce_dim=None, cat_dim=None, key=None, keep_dims=None"
 SIGNATURES = {
     "KeyedDeviceCast.__init__": "(self, device, keys)",
     "KeyedDeviceCast.for_policy": "(policy)",
-    "ObservationNorm.init_stats": f"(self, num_iter, {STATS})",
+    "ObservationNorm.init_stats": f"(self, num_iter=1000, {STATS})",
     "ReadyEnv.collector_kwargs": "(self)",
     "ReadyEnv.init_stats": f"(self, num_iter=1000, {STATS})",
     "SafeDeviceCast.__init__": "(self, device=None)",
@@ -259,3 +261,26 @@ def test_a_pickled_ready_buffer_opens_whole():
     buffer = pickle.loads((Path(__file__).parent / "saved" / "buffer-1.pickle").read_bytes())
     buffer.extend(buffer[:1].clone())
     assert buffer[:]["reward"].flatten().tolist() == [0, 1, 2, 3, 0] and len(buffer.sample(2)) == 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_pickled_transforms_open_whole(version):
+    saved = pickle.loads((SAVED / f"transforms-{version}.pickle").read_bytes())
+    assert saved["in an env"].loc.equal(saved["loc"]) and saved["in an env"].scale.equal(saved["scale"])
+    assert saved["given"](TensorDict(observation=torch.full((3,), 3.0)))["observation"].tolist() == [1, 0.5, 0]
+    assert not saved["uncalibrated"].initialized
+    assert [cast(TensorDict(observation=torch.ones(1).double()))["observation"].dtype for cast in saved["casts"]] == [
+        torch.float32
+    ] * 2
+    env = mps_ready("Pendulum-v1", saved["given"], device=DEVICE)
+    assert env.rollout(2)["observation"].shape == (2, 3)
+
+
+def test_pickled_running_statistics_keep_their_counts_and_their_sharing():
+    saved = pickle.loads((SAVED / "transforms-2.pickle").read_bytes())
+    norm, state = saved["running"], saved["running state"]
+    expected = {name.removeprefix("transforms.0."): value for name, value in state.items() if "in_keys" not in name}
+    torch.testing.assert_close(dict(norm.state_dict()), expected, rtol=0, atol=0)
+    assert saved["follower"].stats is norm.stats and saved["in a batch"].initialized
+    sample = saved["buffer"].sample(1)["observation"].cpu()
+    torch.testing.assert_close(sample[0], (1 - saved["loc"]) / saved["scale"])

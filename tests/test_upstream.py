@@ -28,13 +28,17 @@ from mps_transforms._collector.on_ray import RayWorkers
 from mps_transforms._collector.processes import SyncWorkers
 from mps_transforms._collector.single import LocalCollector
 from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
+from mps_transforms._simulators.batch_env import BatchEnv
 from mps_transforms._switch.background import _FollowingEvaluator
 from mps_transforms._transforms.casts import DeviceCast
 
 # The private names that each subclass overrides, calls or sets. An override of a name that is gone would never run.
 INHERITED = {
     DeviceCast: "_call _step _reset _inv_call _reset_env_preprocess _reset_on_native_autoreset",
-    ObservationNorm: "_apply_transform _inv_apply_transform _apply _buffers _save_to_state_dict _load_from_state_dict",
+    ObservationNorm: (
+        "_apply_transform _inv_apply_transform _apply _buffers _modules _save_to_state_dict _load_from_state_dict"
+    ),
+    BatchEnv: "_env _make_specs _set_seed",
     Pipeline: ("_inv_call _reset _reset_on_native_autoreset _rebuild_up_to _check_batched_worker_compat"),
     CastEnv: "_step _reset _make_input_spec _reset_proc_data _simple_done _complete_done",
     LocalCollector: (
@@ -92,7 +96,8 @@ def test_no_other_private_name_of_theirs_is_used_or_shadowed():
                 defined.add(node.id if isinstance(node, ast.Name) else node.attr)
             elif isinstance(node, ast.ImportFrom) and not node.level and node.module != "__future__":
                 assert "._" not in ".".join([node.module, *(alias.name for alias in node.names)]), file
-    assert (used - defined | inherited) - set(" ".join(INHERITED.values()).split()) == set()
+    of_the_standard_library = {"_exit", "_fields"}
+    assert (used - defined | inherited) - set(" ".join(INHERITED.values()).split()) - of_the_standard_library == set()
 
 
 def test_a_module_reads_its_device_through_the_function_that_oncpu_watches():

@@ -118,6 +118,9 @@ class ActingEnv(ReadyEnv):
             self.__dict__["_borrowed"] = before + after
 
     def insert_transform(self, index: int, transform: Any) -> Self:
+        return self.append_transform(transform)
+
+    def append_transform(self, transform: Any) -> Self:
         for added in as_transforms([transform]):
             place(added, home_of(self.base_env))
             self._own.insert(-1, added)

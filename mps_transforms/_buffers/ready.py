@@ -19,8 +19,9 @@ from .._transfer.layers import flatten
 from .._transfer.mixing import mixed
 from .._transfer.pytrees import accelerator_of, brought_down, sent
 from .._transfer.users_code import is_users
+from .live_stats import as_raw
 from .sample_path import SamplePath
-from .storage import bring_down, follows_its_data, stored_on
+from .storage import bring_down, follows_its_data, like_the_stored_frames, stored_on
 
 FRAME_WRITES = ("add", "extend", "__setitem__", "set_", "set_at_", "update_", "write_all")
 WRITES = (*FRAME_WRITES, "mark_update", "update_priority", "update_if_present", "submit_update_if_present")
@@ -81,7 +82,7 @@ class Ready(ReplayBuffer):
         with _read(self):
             data = super().__getitem__(index)
         read = path.finish(data)[0]
-        if path.declared is not None and not len(self.transform):
+        if path.declared is not None and not len(self.transform) and path.live_stats is None:
             path.edits.watch(read, data)
         return read
 
@@ -128,11 +129,14 @@ class Ready(ReplayBuffer):
 def write_down(buffer: Ready, name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `stock`, which is the method `name` of a stock buffer, with its arguments on the CPU."""
     path, given = _current_path(buffer), (args, kwargs)
-    args, kwargs = brought_down(given)
+    args, kwargs = brought_down(given if path.live_stats is None else as_raw(given))
+    if name in ("add", "extend", "__setitem__"):
+        args, kwargs = like_the_stored_frames((args, kwargs), buffer)
     path.edits.forget_views()
     if name in ("add", "extend") and follows_its_data(buffer):
         path.declare(accelerator_of(given))
-        if isinstance(buffer.storage, ListStorage) and not len(buffer.transform):  # It would keep the objects given.
+        keeps_the_objects = isinstance(buffer.storage, ListStorage) and not len(buffer.transform)
+        if keeps_the_objects and path.live_stats is None:
             path.edits.watch(given, (args, kwargs), are_views=False)
     with _read(buffer) if name == "__setitem__" and _goes_through_a_read(args[0]) else contextlib.nullcontext():
         result = stock(buffer, *args, **kwargs)

@@ -11,12 +11,13 @@ from torchrl.envs import DeviceCastTransform, Transform
 from .. import _upstream
 from .._acting.loan import uses_device
 from .._acting.mentions import code_mentions_mps
-from .._transfer.devices import CPU, resolve_device
+from .._transfer.devices import CPU, available_device, resolve_device
 from .._transfer.pytrees import accelerator_of, sent, tensors_in
 from .._transfer.tensors import keep_until_wait
 from .._transfer.users_code import is_users
 from .._transforms.casts import DeviceCast, SafeDeviceCast
 from .edits import Edits
+from .live_stats import LiveStats
 
 
 class SamplePath:
@@ -26,9 +27,11 @@ class SamplePath:
         device: Where samples end up. With `None` they stay where the transforms leave them.
         declared: The device that the storage was asked to be on. The user's own transforms get their data there.
         generator_state: That of the buffer's generator on the device, as the last sample left it.
+        live_stats: What normalises each sample after the transforms, if the buffer was given `stats=`.
     """
 
     generator_state: bytes | None = None
+    live_stats: LiveStats | None = None
     _ahead = 0  # How many late transforms the sample that is on its way has been through.
 
     def __init__(self) -> None:
@@ -72,8 +75,8 @@ class SamplePath:
         return data
 
     def is_plain(self) -> bool:
-        """Whether no transform is left for `finish`."""
-        return self.early == len(self._transforms)
+        """Whether no transform is left for `finish`, and no normalising."""
+        return self.early == len(self._transforms) and self.live_stats is None
 
     def finish(self, data: Any, info: Any = None) -> tuple[Any, Any]:
         """A sample that has been read, and its indices and weights, as the learner gets them."""
@@ -85,14 +88,24 @@ class SamplePath:
         elif late and uses_device(late[0].clone()):
             start = start or self.device
         if not late:
+            data = self._normalised(data)
             return (data, info) if (end := self.device or start) is None else sent((data, info), end)
         data = sent(data, start or CPU)
         if start is None and torch.backends.mps.is_available():
             keep_until_wait(tensors_in(data))  # The user's `to(..., non_blocking=True)` doesn't.
-        data = _upstream.transform_sample(late, data)
+        data = self._normalised(_upstream.transform_sample(late, data))
         if self.device is not None:
             return sent((data, info), self.device)
         return data, sent(info, accelerator_of(data) or CPU)
+
+    def _normalised(self, data: Any) -> Any:
+        return data if self.live_stats is None else self.live_stats.normalise(data)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The machine that loads a buffer may lack the device of the machine that saved it."""
+        vars(self).update(state)
+        self.device = self.device and available_device(self.device)
+        self.declared = self.declared and available_device(self.declared)
 
     def _is_late(self, transform: Transform) -> bool:
         parts = list(transform.modules())

@@ -44,8 +44,6 @@ def duplicate(transform: Transform) -> Transform:
     for name, value in vars(copy).items():
         if isinstance(value, MethodType) and value.__self__ is transform:  # It would lead back to the original's env.
             vars(copy)[name] = MethodType(value.__func__, copy)
-    if getattr(copy, "follows", False):
-        return copy
     unshare_lazy_buffers(copy)
     for name, buffer in copy.named_buffers(recurse=False):
         if not nn.parameter.is_lazy(buffer):
@@ -76,6 +74,7 @@ def adopt(transform: Transform) -> None:
     """Make a stock normaliser ours. It stays the same object."""
     if type(transform) is envs.ObservationNorm and is_stock_class(envs.ObservationNorm):
         transform.__class__ = ObservationNorm
+        transform.move_buffers_to_stats()
         transform.standard_normal = transform.standard_normal.to(CPU)
 
 

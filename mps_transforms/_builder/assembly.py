@@ -14,8 +14,9 @@ from .. import _upstream
 from .._transfer.layers import flatten
 from .._transfer.simulator_side import home_of
 from .._transfer.trees import spec_keys, unknown_key
+from .._transforms.calibration import calibrate
 from .._transforms.casts import DeviceCast
-from .._transforms.norm import ObservationNorm, calibrate, normalisers
+from .._transforms.norm import ObservationNorm, normalisers
 from .._transforms.stack import env_of, specs_before
 from .adoption import adopt, duplicate, place, release
 from .ordering import arrange

@@ -11,6 +11,9 @@ import torch
 from torchrl import envs
 from torchrl.envs import Transform
 
+from .._transfer.layers import flatten
+from .._transforms.raw import KeepRaw
+
 _KEYS = "in_keys"
 _PREFIX = re.compile(r"(transforms\.\d+\.)*")
 
@@ -30,12 +33,34 @@ def matched(state: Mapping[str, Any], own: Mapping[str, Any], stack: Transform, 
     places: dict[str, str] = {}
     if saved:  # Stock TorchRL's state names no keys, and nor does that of format version 1.
         places = _by_key(saved, {prefix: list(norm.in_keys) for prefix, norm in norms.items()}, strict)
+        for old_place, new_place in places.items() if strict else ():
+            _refuse_moved(stack, norms[new_place], old_place)
         groups = {prefix: group for prefix, group in groups.items() if prefix in places or prefix not in saved}
     theirs = [prefix for prefix in groups if prefix not in saved]
     ours = [prefix for prefix in _groups(own) if not (saved and prefix in norms)]
     places |= dict(zip(theirs, ours, strict=True)) if len(theirs) == len(ours) else {}
     entries = ((places.get(prefix, prefix), name, value) for prefix in groups for name, value in groups[prefix].items())
     return {prefix + name: value for prefix, name, value in entries if name != _KEYS}
+
+
+def _refuse_moved(stack: Transform, norm: envs.ObservationNorm, saved_prefix: str) -> None:
+    """Refuse statistics that were measured before a transform which now changes the key ahead of the normaliser.
+
+    Release 0.1.0 put the normaliser of `normalize=` before the user's transforms, and later ones put it after them.
+    """
+    if not getattr(norm, "serves_networks", False) or not saved_prefix:
+        return
+    (key,) = norm.in_keys
+    transforms = [each for each in flatten(stack) if not isinstance(each, KeepRaw)]
+    saved_index = int(saved_prefix.split(".")[1])
+    for transform in transforms[saved_index : transforms.index(norm)]:
+        if key in (transform.in_keys or ()) and key in (transform.out_keys or ()):
+            name = type(transform).__name__
+            raise ValueError(
+                f"The state dict has statistics of {key!r} from before the {name}, and normalize= now normalises after "
+                f"it. Nothing was loaded. For the order that was saved, write mps_ready(env, ObservationNorm(in_keys="
+                f"[{key!r}], standard_normal=True), {name}(...)). Or pass strict=False to load them anyway."
+            )
 
 
 def _by_key(saved: dict[str, Any], own: dict[str, Any], strict: bool) -> dict[str, str]:

@@ -22,13 +22,15 @@ from .._transfer.trees import as_keys
 from .._transfer.twins import link_action_specs
 from .._transforms.calibration import check_frames
 from .._transforms.casts import KeyedDeviceCast, cast_to
+from .._transforms.raw import KeepRaw
 from .adoption import as_transforms
 from .assembly import assemble
-from .normalize import set_running, with_normalisers
+from .normalize import set_running, with_normalisers, with_raw_copies
+from .ordering import appended
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
 from .seeds import new_seed
-from .sharing import with_followers
+from .sharing import with_read_only_normalisers
 from .simulator import check_processes, enters_publicly, make_batch, make_env, settle, with_info
 
 _ADDED_AS = "_added_by_mps_ready_as"
@@ -46,6 +48,7 @@ def mps_ready(
     seed: int | None = None,
     processes: int | Literal["auto"] = 1,
     info: NestedKey | Iterable[NestedKey] | None = None,
+    keep_raw: bool = False,
 ) -> ReadyEnv:
     """Make `env` deliver float32 data on the device, while its simulator and its transforms run where they belong.
 
@@ -56,7 +59,8 @@ def mps_ready(
             One of the same type and keys as one that an earlier call added replaces it.
         device: Where the data goes. `None` means `mps`, else `cuda`, else the CPU.
         keys: Move only these keys, which are the policy's inputs. By default everything moves.
-        normalize: `True` normalises every floating-point vector observation, and a list names the keys.
+        normalize: `True` normalises every floating-point vector observation, and a list names the keys. Your transforms
+            see the simulator's values, except for stock ones at the end that only rewrite the key, such as `CatFrames`.
         stats_frames: How many frames of random actions calibrate a normaliser that has no statistics.
         num_envs: Make a batch of this many from the id or the function. Its members share the transforms that are
             given here, and so one set of statistics. A seed that the function sets is the first member's, and the
@@ -69,6 +73,8 @@ def mps_ready(
             included. The batch is the same for any number. `"auto"` takes as many fast cores as the envs keep busy.
         info: Entries of Gymnasium's `info` to put under `("next", "info", ...)`. Each is one float32 for each env,
             shaped like `done`, and NaN where a step lacks it. A tuple names a nested entry.
+        keep_raw: Also deliver each normalised key as it was before normalising, under `"raw"`. A replay buffer with
+            `stats=` needs that.
 
     Returns:
         A `TransformedEnv` that ends in the cast.
@@ -85,7 +91,8 @@ def mps_ready(
     given = make_env(env) if num_envs is None else make_batch(env, num_envs, processes)
     simulator, inherited = unwrap(given)
     link_action_specs(given)
-    stack = _merge(inherited, added)
+    keep_raw = keep_raw or any(isinstance(each, KeepRaw) for each in inherited)
+    stack = _merge([each for each in inherited if not isinstance(each, KeepRaw)], added)
 
     if isinstance(given, ReadyEnv) and device is None:
         device = given.transform.cast.device
@@ -98,11 +105,13 @@ def mps_ready(
         simulator = with_info(simulator, info_paths)
     count_from_zero(simulator)
     if isinstance(stats, EnvBase):
-        stack = with_followers(stack, stats)
+        stack = appended([], with_read_only_normalisers(stack, stats))
     elif normalize not in (False, None):
         stack = with_normalisers(simulator, stack, None if normalize is True else as_keys(normalize), cast.device)
     if stats == "running":
         set_running(stack)
+    if keep_raw:
+        stack = with_raw_copies(stack)
     if seed is not None:
         simulator.set_seed(int(seed))
     elif (
@@ -134,16 +143,16 @@ def _check_options(stats: Any, seed: Any) -> None:
 
 def _merge(inherited: list[Transform], added: list[Transform]) -> list[Transform]:
     """`inherited` and then `added`, each of which replaces its like from an earlier call."""
-    stack, replaceable = list(inherited), list(range(len(inherited)))
+    stack, replaceable, new = list(inherited), list(range(len(inherited))), []
     for transform in added:
         signature = vars(transform).setdefault(_ADDED_AS, _signature(transform))
         index = next((i for i in replaceable if vars(stack[i]).get(_ADDED_AS) == signature), None)
         if index is None:
-            stack.append(transform)
+            new.append(transform)
         else:
             stack[index] = transform
             replaceable.remove(index)
-    return stack
+    return appended(stack, new)
 
 
 def _signature(transform: Transform) -> tuple[str, str]:

@@ -15,13 +15,14 @@ from .._simulators.info import GROUP, info_keys
 from .._transfer.paths import key_of, path_of
 from .._transfer.trees import dtype_of, spec_keys, spec_leaves, unknown_key
 from .._transforms.casts import SafeDeviceCast
+from .._transforms.key_use import NORMALISERS, KeyUse, use_of
 from .._transforms.norm import ObservationNorm
+from .._transforms.raw import RAW, KeepRaw
 from .._transforms.stack import specs_before
 from .adoption import adopt, duplicate
 from .assembly import assemble
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
-from .sharing import NORMALISERS
 
 
 class _Leaf(NamedTuple):
@@ -45,7 +46,7 @@ def with_normalisers(
     front = max((i + 1 for i, t in enumerate(transforms) if isinstance(t, envs.VecGymEnvTransform)), default=0)
     covered = {key for t in transforms if isinstance(t, NORMALISERS) for key in t.out_keys}
     added: dict[int, list[Transform]] = {}
-    for key in [key for key in final if key not in covered] if keys is None else keys:
+    for key in [key for key in final if key not in covered and path_of(key)[0] != RAW] if keys is None else keys:
         seen = [index for index, stage in enumerate(stages) if key in stage]
         if not seen:
             raise unknown_key("normalize", key, final)
@@ -61,7 +62,9 @@ def with_normalisers(
                 f"simulation. Pass ObservationNorm(in_keys=[{key!r}], out_keys=['scaled']) instead."
             )
         if key not in covered:
-            added.setdefault(index, []).append(ObservationNorm(in_keys=[key], standard_normal=True))
+            norm = ObservationNorm(in_keys=[key], standard_normal=True)
+            norm.serves_networks = True
+            added.setdefault(_after_last_reader(key, copies, index, seen[-1]), []).append(norm)
     if keys is None and not added and not covered:
         raise ValueError(
             f"normalize=True finds no floating-point vector among the observations {final}. "
@@ -104,10 +107,31 @@ def _origin(key: NestedKey, transforms: list[Transform], stages: list[_Stage], f
     return first
 
 
+def _after_last_reader(key: NestedKey, transforms: list[Transform], first: int, last: int) -> int:
+    """The earliest position from `first` to `last` after which transforms only rewrite `key` or leave it alone."""
+    for index in range(last, first, -1):
+        if use_of(transforms[index - 1], key) is KeyUse.READS:
+            return index
+    return first
+
+
+def with_raw_copies(transforms: list[Transform]) -> list[Transform]:
+    """`transforms` with a `KeepRaw` just before each normaliser."""
+    stack = []
+    for transform in transforms:
+        if isinstance(transform, NORMALISERS) and transform.out_keys:
+            stack.append(KeepRaw(transform.in_keys[: len(transform.out_keys)], transform.out_keys))
+        stack.append(transform)
+    if len(stack) == len(transforms):
+        raise ValueError("keep_raw=True keeps what a normaliser reads, and this env has none. Add normalize=True.")
+    return stack
+
+
 def set_running(transforms: list[Transform]) -> None:
     """Make the statistics run of each normaliser that has measured its own, or is about to. Given ones stay."""
     norms = [each for each in transforms if isinstance(each, envs.ObservationNorm)]
-    chosen = [each for each in norms if not each.initialized or getattr(vars(each).get("tally"), "revision", None)]
+    has_measured = {each for each in norms if isinstance(each, ObservationNorm) and each.stats.revision}
+    chosen = [each for each in norms if each in has_measured or not each.initialized]
     if not chosen and not any(getattr(each, "running", isinstance(each, NORMALISERS[1:])) for each in transforms):
         raise ValueError("stats='running' needs a normaliser that measures its statistics. Add normalize=True.")
     for norm in chosen:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from tensordict import NestedKey
 from torchrl import envs
 from torchrl.envs import Transform
 
@@ -12,6 +13,9 @@ from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
 from .._transfer.users_code import is_stock
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
+from .._transforms.key_use import KeyUse, use_of
+from .._transforms.norm import ObservationNorm
+from .._transforms.raw import KeepRaw
 
 _FOR_BUFFERS = (envs.BurnInTransform, envs.MultiStepTransform, envs.RandomCropTensorDict, envs.Reward2GoTransform)
 
@@ -37,6 +41,36 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.devic
             before.insert(index, SafeDeviceCast(home))
             break
     return [*before, cast, *after]
+
+
+def appended(stack: Sequence[Transform], added: Sequence[Transform]) -> list[Transform]:
+    """`stack` and then `added`, which see the simulator's values even where `normalize=` has added a normaliser.
+
+    For that, such a normaliser moves behind a transform that may read its key, along with the transforms that rewrite
+    its output. It doesn't move behind one that writes or removes its key, since its statistics are of the old values.
+    """
+    stack = list(stack)
+    for transform in added:
+        moving: set[Transform] = set()
+        for index, norm in enumerate(stack):
+            if not (isinstance(norm, ObservationNorm) and norm.serves_networks):
+                continue
+            (key,) = norm.in_keys
+            if use_of(transform, key) is not KeyUse.READS or not _leaves_in_place(transform, key):
+                continue
+            uses = {later: use_of(later, key) for later in stack[index + 1 :]}
+            if KeyUse.READS not in uses.values():
+                moving |= {norm, *(later for later, use in uses.items() if use is KeyUse.REWRITES)}
+                moving |= {each for each in stack[max(index - 1, 0) : index] if isinstance(each, KeepRaw)}
+        staying = [each for each in stack if each not in moving]
+        stack = [*staying, transform, *(each for each in stack if each in moving)]
+    return stack
+
+
+def _leaves_in_place(transform: Transform, key: NestedKey) -> bool:
+    """Whether `key` is still there after `transform`, with the same values, as far as the transform declares that."""
+    consumes_keys = isinstance(transform, envs.CatTensors | envs.RenameTransform | envs.Stack)
+    return not consumes_keys and key not in (transform.out_keys or ())
 
 
 def narrows(transform: Transform) -> bool:

@@ -8,21 +8,23 @@ from collections.abc import Callable, Mapping
 from textwrap import indent
 from typing import Any, NoReturn, Self
 
-from tensordict import NestedKey, unravel_key
+from tensordict import NestedKey, TensorDictBase, unravel_key
 from torchrl.envs import AsyncEnvPool, EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
+from .. import _upstream
 from .._simulators import mapping
 from .._simulators.batch_env import BatchEnv, refuse_info_reader
 from .._simulators.info import forgiving
 from .._transfer.devices import DeviceLike, is_accelerator
 from .._transfer.layers import flatten, unwrap
 from .._transfer.trees import unknown_key
-from .._transforms.calibration import Dims
+from .._transforms.calibration import Dims, calibrate, calibrate_on_data
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast, cast_to
-from .._transforms.norm import calibrate, normalisers
+from .._transforms.norm import normalisers
 from .adoption import as_transforms, place
 from .assembly import assemble
+from .ordering import appended
 from .pipeline import Pipeline
 from .state import load_state, state_of
 from .stepping import CastEnv
@@ -30,6 +32,8 @@ from .stepping import CastEnv
 
 class ReadyEnv(CastEnv):
     """The env that `mps_ready` returns; use that function to make one. `print(env)` shows its stack."""
+
+    _is_in_eval_mode = False
 
     def __init__(self, base_env: EnvBase, stack: Any = None, *args: Any, **kwargs: Any) -> None:
         if not isinstance(stack, Pipeline):
@@ -59,6 +63,8 @@ class ReadyEnv(CastEnv):
         cat_dim: int | None = None,
         key: NestedKey | None = None,
         keep_dims: Dims = None,
+        *,
+        data: TensorDictBase | None = None,
     ) -> None:
         """Calibrate every normaliser, or those that read `key`. The arguments are `ObservationNorm.init_stats`'s."""
         norms = [norm for norm in normalisers(flatten(self.transform)) if norm.in_keys]
@@ -67,7 +73,30 @@ class ReadyEnv(CastEnv):
         chosen = [norm for norm in norms if key is None or unravel_key(key) in norm.in_keys]
         if not chosen:
             raise unknown_key("init_stats", key, (name for norm in norms for name in norm.in_keys))
-        calibrate(chosen, num_iter, reduce_dim, cat_dim, key, keep_dims)
+        if data is None:
+            calibrate(chosen, num_iter, reduce_dim, cat_dim, key, keep_dims)
+        else:
+            calibrate_on_data(chosen, data, key, reduce_dim, keep_dims)
+
+    def train(self, mode: bool = True) -> Self:
+        """Let running statistics count frames again or, with `mode=False`, keep them as they are."""
+        super().train(mode)
+        self.__dict__["_is_in_eval_mode"] = not mode
+        self._apply_mode_to_vecnorms()
+        return self
+
+    def eval(self) -> Self:
+        """Keep running statistics as they are, those of a `VecNormV2` too, until `train()` is called."""
+        return self.train(False)
+
+    def _apply_mode_to_vecnorms(self) -> None:
+        """A `VecNormV2` ignores the mode, so it is frozen instead. One that has seen no frame would then give NaN."""
+        for norm in flatten(self.transform):
+            stats = _upstream.running_stats(norm)
+            if self._is_in_eval_mode and stats and stats[2].any() and not norm.frozen:
+                norm.freeze().frozen_by_eval = True
+            elif not self._is_in_eval_mode and getattr(norm, "frozen_by_eval", False):
+                norm.unfreeze().frozen_by_eval = False
 
     def to(self, device: DeviceLike | None = None, non_blocking: bool = False) -> Self:
         """Send the data to another device from now on. The simulator and its transforms stay where they are."""
@@ -80,7 +109,8 @@ class ReadyEnv(CastEnv):
 
     def append_transform(self, transform: Any) -> Self:
         """Add `transform` as the last of the user's, on the side of the cast where it belongs."""
-        return self.insert_transform(len(flatten(self.transform)), transform)
+        assemble(self.transform, appended(flatten(self.transform), as_transforms([transform])), self._new_cast())
+        return self
 
     def insert_transform(self, index: int, transform: Any) -> Self:
         """Add `transform` before `env.transform[index]`, on the side of the cast where it belongs."""
@@ -136,6 +166,7 @@ class ReadyEnv(CastEnv):
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load what `state_dict` gives. On an error the statistics stay as they were."""
         load_state(self, state_dict, **kwargs)
+        self._apply_mode_to_vecnorms()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "transform" and self.transform is not None:

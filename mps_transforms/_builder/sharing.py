@@ -7,34 +7,47 @@ from torchrl.envs import EnvBase, Transform
 
 from .. import _upstream
 from .._transfer.layers import unwrap
+from .._transforms.key_use import NORMALISERS
 from .._transforms.norm import ObservationNorm
+from .._transforms.raw import KeepRaw
+from .._transforms.stats import RunningStats
+from .adoption import adopt
 from .ordering import narrows
-
-NORMALISERS = (envs.ObservationNorm, envs.VecNormV2, envs.VecNorm)
 
 
 def share(original: Transform, copy: Transform) -> None:
     """Give `copy` the very statistics of `original`, if that is a normaliser."""
-    if isinstance(copy, ObservationNorm):
-        copy.share_with(original)
-    elif isinstance(copy, envs.VecNormV2):
+    if isinstance(copy, envs.VecNormV2):
         _upstream.share_running_stats(original, copy)
+    elif isinstance(copy, ObservationNorm) and isinstance(original, ObservationNorm):
+        copy.share(original.stats)
+    elif isinstance(copy, ObservationNorm):  # The original is the user's subclass, which updates its tensors in place.
+        copy.share(RunningStats(original.loc, original.scale, original.standard_normal))
 
 
-def with_followers(transforms: list[Transform], leader: EnvBase) -> list[Transform]:
-    """`transforms` with a follower of each normaliser of `leader`, in the same place, instead of any for its keys."""
-    theirs = [each for each in unwrap(leader)[1] if not narrows(each)]
-    if not (norms := [each for each in theirs if isinstance(each, NORMALISERS)]):
+def with_read_only_normalisers(transforms: list[Transform], source: EnvBase) -> list[Transform]:
+    """`transforms` with a read-only version of each normaliser of `source`, at the place that it has there.
+
+    They replace any normalisers in `transforms` for the same keys. Rewards are left as the simulator gives them,
+    because an env for evaluation must report true returns.
+    """
+    theirs = [each for each in unwrap(source)[1] if not (narrows(each) or isinstance(each, KeepRaw))]
+    norms = [each for each in theirs if isinstance(each, NORMALISERS)]
+    if not norms:
         raise ValueError("The env that is given as stats= has no normaliser. Build it with normalize=True.")
     covered = {key for norm in norms for key in norm.out_keys}
     stack = [each for each in transforms if not (isinstance(each, NORMALISERS) and covered.issuperset(each.out_keys))]
-    index, unmatched = 0, list[Transform]()
+    index = 0  # The place in `stack` just after the last transform that has been matched with one of theirs.
+    unmatched: list[Transform] = []
     for each in theirs:
         if each in norms:
             _check_input(each, unmatched)
-            stack.insert(index, _follower(each))
-            index += 1
-        elif alike := [i for i in range(index, len(stack)) if type(stack[i]) is type(each)]:
+            read_only = _read_only_version(each, source)
+            stack[index:index] = read_only
+            index += len(read_only)
+            continue
+        alike = [place for place in range(index, len(stack)) if type(stack[place]) is type(each)]
+        if alike:
             index = alike[0] + 1
         else:
             unmatched.append(each)
@@ -51,13 +64,24 @@ def _check_input(norm: Transform, unmatched: list[Transform]) -> None:
             )
 
 
-def _follower(norm: Transform) -> Transform:
-    if isinstance(norm, envs.VecNormV2) and norm.stateful:
-        follower = norm.clone().freeze()
-    elif isinstance(norm, envs.ObservationNorm):
-        keys = {name: getattr(norm, name) for name in ("in_keys", "out_keys", "in_keys_inv", "out_keys_inv")}
-        (follower := ObservationNorm(**keys)).follows = True
-    else:
+def _read_only_version(norm: Transform, source: EnvBase) -> list[Transform]:
+    """A list with the normaliser that reads the statistics of `norm`, or with none if `norm` only writes rewards."""
+    is_a_vecnorm = isinstance(norm, envs.VecNormV2) and norm.stateful
+    if not (is_a_vecnorm or isinstance(norm, envs.ObservationNorm)):
         raise ValueError(f"stats= can't follow this {type(norm).__name__}. Train with stats='running' instead.")
-    share(norm, follower)
-    return follower
+    pairs = [pair for pair in zip(norm.in_keys, norm.out_keys, strict=True) if pair[1] not in source.reward_keys]
+    if norm.in_keys and not pairs:
+        return []
+    in_keys, out_keys = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if is_a_vecnorm:
+        _upstream.ensure_running_stats(norm)
+        reader = norm.clone().freeze()
+        reader.in_keys, reader.out_keys = in_keys, out_keys
+    else:
+        adopt(norm)
+        inverse_keys = {"in_keys_inv": norm.in_keys_inv, "out_keys_inv": norm.out_keys_inv}
+        reader = ObservationNorm(in_keys=in_keys, out_keys=out_keys, **inverse_keys)
+        reader.serves_networks = getattr(norm, "serves_networks", False)
+    reader.is_read_only = True
+    share(norm, reader)
+    return [reader]

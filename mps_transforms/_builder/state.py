@@ -17,7 +17,8 @@ from .._transfer.devices import CPU, is_on_device
 from .._transfer.layers import flatten
 from .._transfer.pytrees import brought_down
 from .._transfer.tensors import conform
-from .._transforms.norm import normalisers, restored_on_error
+from .._transforms.calibration import restored_on_error
+from .._transforms.norm import normalisers
 from .matching import key_entries, matched
 
 _BITS = "float64_bits"

@@ -16,9 +16,9 @@ class Counter:
     def __init__(self, transform: Transform) -> None:
         self._transform = transform
         if isinstance(transform, ObservationNorm):
-            transform.keep_apart()
-            transform.tally.is_a_workers = True
-            transform.tally.take_news()
+            transform.stop_sharing()
+            transform.stats.is_in_worker = True
+            transform.stats.pending.take()
         self.start()
 
     def start(self) -> None:
@@ -28,7 +28,8 @@ class Counter:
     def report(self) -> Any:
         """What has been counted since the last report, or `None`."""
         if isinstance(self._transform, ObservationNorm):
-            return news if (news := self._transform.tally.take_news()).frames else None
+            moments = self._transform.stats.pending.take()
+            return moments if moments.frames else None
         before = self._before
         self.start()
         return (before, self._before) if before and (before[2] != self._before[2]).any() else None
@@ -38,7 +39,7 @@ def merge(transform: Transform, report: Any) -> None:
     """Take a `report` into `transform`, as if it had seen those frames itself, after all that it has seen."""
     if isinstance(transform, ObservationNorm):
         if transform.is_counting:
-            transform.tally.add(report)
+            transform.stats.pending.add_moments(report)
     elif (own := _upstream.running_stats(transform)) and not transform.frozen:
         _merge_decayed(own, report[0], report[1], transform.decay)
 

@@ -20,6 +20,7 @@ from .._acting.shipping import dumps
 from .._builder.state import learnt_state, load_learnt_state
 from .._simulators import saved_stats
 from .._transforms import running
+from .._transforms.stats import RunningStats
 from . import counts
 
 
@@ -190,10 +191,10 @@ def _named(env: EnvBase) -> dict[tuple[Any, ...], Transform]:
 def _settings(transform: Transform) -> Iterator[tuple[str, Any]]:
     """The public attributes of `transform` and its parts that hold plain data."""
     for prefix, part in transform.named_modules():
-        for name, value in vars(part).items():
+        for name, value in () if isinstance(part, RunningStats) else vars(part).items():  # The state dict has those.
             if (
                 not name.startswith("_")
-                and name not in ("latest", "follows")
+                and name not in ("latest", "is_read_only")
                 and not graph.reaches(value, _are_not_data)
             ):
                 yield f"{prefix}.{name}", value

@@ -12,7 +12,6 @@ from torch import Tensor
 from torchrl import envs
 from torchrl.envs import DeviceCastTransform, EnvBase, Transform
 
-from .._builder.normalize import NORMALISERS
 from .._builder.ordering import narrows
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
@@ -21,6 +20,7 @@ from .._transfer.tensors import NARROW, conform
 from .._transforms.calibration import Measurement, measure
 from .._transforms.casts import DeviceCast
 from .._transforms.images import image_keys
+from .._transforms.key_use import NORMALISERS
 from .._transforms.norm import OUTLIER, ObservationNorm
 from .preserve import tensors_and_specs, walk
 from .report import Finding, listed

@@ -17,6 +17,7 @@ from .._transfer.tensors import NARROW, NUMPY_DTYPES
 from .._transfer.users_code import is_stock, is_users
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.norm import OUTLIER, ObservationNorm
+from .._transforms.raw import KeepRaw
 from .parts import Parts
 from .settings import Settings
 from .values import (
@@ -42,7 +43,7 @@ _RECORDED = (
     *(envs.ObservationNorm, envs.VecNormV2, envs.RewardScaling, envs.RewardClipping, envs.ClipTransform),
     *(envs.SignTransform, envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.CenterCrop, envs.Crop),
     *(envs.CatFrames, envs.CatTensors, envs.TensorDictPrimer, envs.FlattenObservation, envs.PermuteTransform),
-    *(envs.RenameTransform, envs.ExcludeTransform, envs.SelectTransform, envs.UnsqueezeTransform),
+    *(envs.RenameTransform, envs.ExcludeTransform, envs.SelectTransform, envs.UnsqueezeTransform, KeepRaw),
 )
 """These keep all their state in tensors."""
 
@@ -105,7 +106,7 @@ class Stack:
         if isinstance(transform, DeviceCast):
             return _narrowing(transform, self.takes_input, copies=bool(self._unknown))
         if isinstance(transform, ObservationNorm):
-            settings = Settings(transform, [transform.tally, transform.latest])
+            settings = Settings(transform, [transform.stats.pending, transform.latest])
             quick, stock = _normalising(transform, role == "reset"), on_values(self._method(transform, role))
             return self._parts.replaced(settings.with_values_of([transform.standard_normal]), quick, stock)
         return self._lean(transform, role)
@@ -218,13 +219,13 @@ def _widening(cast: DeviceCast, is_all_read: bool) -> Callable[[Values], Values]
 
 
 def _normalising(norm: ObservationNorm, resets: bool) -> Stage:
-    pairs, quickly, note = list(zip(norm.in_keys, norm.out_keys, strict=True)), _in_numpy(norm), norm.note
+    pairs, quickly, record = list(zip(norm.in_keys, norm.out_keys, strict=True)), _in_numpy(norm), norm.record
 
     def stage(given: Values, output: Values) -> Values:
         for read, written in pairs:
             if read in output:  # A reset has no reward.
                 raw = output[read]
-                note(read, raw if read == written else copy.deepcopy(raw), given["_reset"] if resets else None)
+                record(read, raw if read == written else copy.deepcopy(raw), given["_reset"] if resets else None)
                 result = quickly(raw)
                 output[written] = as_value(norm.normalise(written, as_leaf(raw))) if result is None else result
         return output

@@ -39,13 +39,13 @@ class Block:
             if action is not None:
                 observation, reward, terminated, truncated, infos[index] = self._envs[index].step(action)
                 self._latest[index] = observation, 0.0 if reward is None else reward, terminated, truncated
-        observations, rewards, terminated, truncated = zip(*self._latest, strict=True)
+        observations, rewards, terminations, truncations = zip(*self._latest, strict=True)
         return Outcome(
             stacking.stack(self._space, observations),
             _read(infos, info_paths),
             stacking.as_array(rewards, np.float64).reshape(len(rewards), -1),
-            stacking.as_array(terminated, bool).ravel(),
-            stacking.as_array(truncated, bool).ravel(),
+            stacking.as_array(terminations, bool).ravel(),
+            stacking.as_array(truncations, bool).ravel(),
         )
 
     def reset(self, requests: Sequence[dict[str, Any] | None], info_paths: Sequence[InfoPath]) -> Outcome:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl.collectors import AsyncBatchedCollector, Evaluator
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, VecNormV2
 
 from .. import _upstream
+from .._acting import object_graph as graph
 from .._acting.shipping import dumps
 from .._acting.thread_copy import ThreadCopy, needs_a_copy
 from .._builder.mps_ready import mps_ready
@@ -25,6 +26,7 @@ from .._transfer.devices import CPU, resolve_device
 from .._transfer.layers import host_of
 from .._transfer.mixing import mixed
 from .._transfer.simulator_side import home_of
+from .._transforms.stats import RunningStats
 from .collectors import device_of_env
 from .log import log
 
@@ -86,6 +88,8 @@ class _Shipped:
 def _construct_evaluator(
     stock: Callable[..., None], evaluator: Any, env: Any, policy: Any = None, **options: Any
 ) -> None:
+    if options.get("backend", "thread") != "thread" and not options.get("weight_sync_schemes"):
+        _refuse_running_statistics(env, options["backend"])
     for_collector = options.get("collector_kwargs") or {}
     named = for_collector | options | {"create_env_fn": env, "policy": policy}
     if (reason := reason_for(Call(Evaluator, (), named))) is None:
@@ -116,6 +120,21 @@ def _construct_evaluator(
             copy,
         )
         _upstream.update_policy_by_call(evaluator)
+
+
+def _refuse_running_statistics(env: Any, backend: str) -> None:
+    """An evaluator in another process gets a copy of `env`, whose statistics would stay those of its start."""
+
+    def are_running(cls: type, group: list[Any]) -> bool:
+        if issubclass(cls, RunningStats):
+            return any(stats.counting_process is not None for stats in group)
+        return issubclass(cls, VecNormV2) and any(getattr(norm, "is_read_only", False) for norm in group)
+
+    if graph.reaches(env, are_running, through_code=True):
+        raise ValueError(
+            f"With backend={backend!r}, an Evaluator has a copy of its env, which can't follow the running statistics "
+            "of the env that is given as stats=. Use backend='thread', which evaluates with those of the moment."
+        )
 
 
 def _construct_batched(stock: Callable[..., None], collector: Any, create_env_fn: Any, **options: Any) -> None:

@@ -50,6 +50,11 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
 
 
+def available_device(saved: torch.device) -> torch.device:
+    """`saved` if this machine has that device, and else the best one here. It is for unpickling on another machine."""
+    return saved if saved.type == "cpu" or _why_absent(saved) is None else resolve_device(None)
+
+
 def why_no_mps() -> str | None:
     """Why this process can't use `mps`, or `None` if it can."""
     if torch.backends.mps.is_available():

@@ -1,26 +1,29 @@
-"""The mean and the standard deviation of an env's data under random actions, in constant memory."""
+"""Setting a normaliser's statistics from random actions or from a dataset, in constant memory."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Real
 
 import torch
-from tensordict import NestedKey, is_tensor_collection, unravel_key
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection, unravel_key
 from torch import Tensor
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase, ObservationNorm, TransformedEnv
 
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten
 from .._transfer.paths import path_of
 from .._transfer.tensors import conform
-from .._transfer.trees import spec_keys, unknown_key
+from .._transfer.trees import dtype_of, spec_keys, unknown_key
 from .._transfer.twins import twins_of
-from .images import image_dims
+from .images import image_dims, image_keys
 from .masks import simulator_draws
-from .moments import Moments
+from .raw import raw_key
 from .stack import unshare_lazy_buffers
+from .stats import Moments
 
 Dims = int | Sequence[int] | None
 
@@ -32,6 +35,119 @@ def check_frames(name: str, frames: object, fewest: int = 2) -> int:
     if not isinstance(frames, Real) or not math.isfinite(frames) or frames % 1 or frames < fewest:
         raise ValueError(f"{name}={frames!r} can't give a standard deviation. Use a whole number of at least 2.")
     return int(float(frames))
+
+
+def calibrate(
+    norms: Sequence[ObservationNorm],
+    num_iter: int,
+    reduce_dim: Dims = None,
+    cat_dim: int | None = None,
+    key: NestedKey | None = None,
+    keep_dims: Dims = None,
+) -> None:
+    """Calibrate `norms` on random actions. They are in one env, and in its order."""
+    pools_features = isinstance(reduce_dim, Sequence) and len(reduce_dim) > 1
+    frames = check_frames("num_iter", num_iter, fewest=1 if pools_features else 2)
+    for norm in norms:
+        norm.refuse_if_read_only()
+    with restored_on_error(norms):
+        for group in _independent_groups(norms):
+            env = group[0].parent
+            images = image_keys(group[0].container, until=group[0])
+            keys = [_measured_key(norm, key) for norm in group]
+            dims = len(env.batch_size), reduce_dim, keep_dims, cat_dim
+            measurements = [Measurement(each, *dims, is_image=each in images) for each in keys]
+            measure(env, frames, measurements)
+            for norm, measurement in zip(group, measurements, strict=True):
+                norm.stats.use(measurement.result(), norm.eps, measurement.dtype, measurement.device)
+                norm.stats.pending.take()
+            for norm in group:
+                if norm is group[0] or len(norm.stats.holders()) > 1:  # The first call refreshes the whole env.
+                    norm.refresh_specs()
+
+
+def calibrate_on_data(
+    norms: Sequence[ObservationNorm], data: TensorDictBase, key: NestedKey | None, reduce_dim: Dims, keep_dims: Dims
+) -> None:
+    """Calibrate `norms` on all the frames of `data`. On an error, no statistics change."""
+    if not is_tensor_collection(data):
+        raise TypeError(
+            f"data= takes a tensordict of frames, and got a {type(data).__name__}. Write TensorDict(arrays, [frames]) "
+            "for a dict of arrays, or buffer.storage[:] for a replay buffer."
+        )
+    if reduce_dim is not None or keep_dims is not None:
+        raise ValueError("With data=, the statistics are of all its frames. Leave reduce_dim and keep_dims out.")
+    for norm in norms:
+        norm.refuse_if_read_only()
+    measurements = [_measure_data(norm, data, _measured_key(norm, key)) for norm in norms]
+    results = [measurement.result() for measurement in measurements]
+    for norm, measurement, moments in zip(norms, measurements, results, strict=True):
+        norm.stats.use(moments, norm.eps, measurement.dtype, CPU)
+        spec = norm.input_spec()
+        if spec is not None:
+            norm.stats.set(norm.loc, norm.scale, dtype_of(spec), spec.device or CPU)
+        norm.stats.pending.take()
+        norm.refresh_specs()
+
+
+def _measure_data(norm: ObservationNorm, data: TensorDictBase, key: NestedKey) -> Measurement:
+    out_key = norm.out_keys[norm.in_keys.index(key)] if key in norm.in_keys else key
+    values = data.get(raw_key(out_key), data.get(key, None))  # A batch from `keep_raw=True` has both.
+    if not isinstance(values, Tensor):
+        raise unknown_key("init_stats(data=...)", key, data.keys(True, True))
+    spec = norm.input_spec()
+    frame_shape = values.shape[data.ndim :] if spec is None else spec.shape[len(norm.container.batch_size) :]
+    batch_shape = values.shape[: max(values.ndim - len(frame_shape), 0)]
+    if values.shape != batch_shape + frame_shape:
+        raise ValueError(
+            f"The data's {key!r} has shape {tuple(values.shape)}, which doesn't end in the shape of one frame of this "
+            f"env, {tuple(frame_shape)}. Use data from the same env, as the normaliser would get it."
+        )
+    if batch_shape.numel() < 2:
+        raise ValueError(f"The data has {batch_shape.numel()} frames of {key!r}, and statistics need at least 2.")
+    is_image = values.dtype == torch.uint8 if spec is None else key in image_keys(norm.container, until=norm)
+    measurement = Measurement(key, batch_dims=1, is_image=is_image)
+    for chunk in values.reshape(-1, *frame_shape).split(max(1, _CHUNK_ELEMENTS // frame_shape.numel())):
+        measurement.add(chunk, group_dims=1)  # The frames of a chunk count as the envs of one step.
+        measurement.merge_steps()
+    return measurement
+
+
+@contextlib.contextmanager
+def restored_on_error(norms: Sequence[ObservationNorm]) -> Iterator[None]:
+    """Put the statistics of `norms` back if the block fails."""
+    saved = [(*norm.stats.tensors(), norm.stats.moments) for norm in norms]
+    try:
+        yield
+    except BaseException:
+        for norm, earlier in zip(norms, saved, strict=True):
+            norm.loc, norm.scale, norm.standard_normal, norm.stats.moments = earlier
+            norm.refresh_specs()
+        raise
+
+
+def _independent_groups(norms: Sequence[ObservationNorm]) -> list[list[ObservationNorm]]:
+    """Group neighbours that don't read each other's output. One rollout calibrates all the normalisers of a group."""
+    stack = flatten(norms[0].container.transform) if norms else []
+    previous = {later: earlier for earlier, later in itertools.pairwise(stack)}
+    groups: list[list[ObservationNorm]] = []
+    written: set[NestedKey] = set()
+    for norm in norms:
+        if not (groups and previous.get(norm) is groups[-1][-1] and written.isdisjoint(norm.in_keys)):
+            groups.append([])
+            written.clear()
+        groups[-1].append(norm)
+        written.update(norm.out_keys)
+    return groups
+
+
+def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:
+    if key is None and len(norm.in_keys) != 1:
+        raise ValueError(
+            f"An ObservationNorm with in_keys={norm.in_keys} has one set of statistics and no single key to measure. "
+            "Use one normaliser for each key, pass loc= and scale=, or call its init_stats(..., key=...)."
+        )
+    return norm.in_keys[0] if key is None else key
 
 
 class Measurement:
@@ -64,22 +180,24 @@ class Measurement:
             self._start(value, group_dims)
         self._steps.append(value.detach().clone())
         if len(self._steps) >= _CHUNK_STEPS or len(self._steps) * value.numel() >= _CHUNK_ELEMENTS:
-            self._take_in()
+            self.merge_steps()
 
-    def _take_in(self) -> None:
+    def merge_steps(self) -> None:
+        """Merge the steps that are waiting into the moments."""
+        if not self._steps:
+            return
         frames, self._steps = conform(torch.stack(self._steps, self._time), torch.float64, CPU), []
         if not frames.isfinite().all():
             index = (~frames.isfinite().all(self._time)).nonzero()[0].tolist()
             raise ValueError(
                 f"{self.key!r} is NaN or infinite at index {index} during calibration, so the statistics were left as "
-                "they were. Mend the simulator, or clean that key with a transform before the normaliser."
+                "they were. Mend the simulator or the data, or clean that key with a transform before the normaliser."
             )
         self._moments = self._moments.merged(Moments.of(frames, self._pooled))
 
     def result(self) -> Moments:
         """The moments, in the shape of a normaliser's statistics."""
-        if self._steps:
-            self._take_in()
+        self.merge_steps()
         frames, mean, squares = self._moments
         if not squares.isfinite().all():
             raise ValueError(f"{self.key!r} is too large for its variance to be finite. Scale it down first.")

@@ -14,7 +14,7 @@ from torchrl.envs import Transform
 
 from .. import _upstream
 from .._transfer.crossing import Crossing
-from .._transfer.devices import CPU, DeviceLike, device_of, resolve_device
+from .._transfer.devices import CPU, DeviceLike, available_device, device_of, resolve_device
 from .._transfer.layers import flatten
 from .._transfer.paths import is_under, key_of
 from .._transfer.simulator_side import SimulatorSide, is_partial
@@ -135,7 +135,7 @@ class DeviceCast(Transform):
         return super().__getstate__() | {"_crossing": None, "_twins": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"device": available_device(state["device"])})
         self._start_afresh()
 
     def transform_env_device(self, device: torch.device | None) -> torch.device | None:

@@ -22,15 +22,15 @@ def hold(transforms: Sequence[Transform]) -> None:
     """Keep running statistics as they are until `release`."""
     for norm in normalisers(transforms):
         if norm.is_counting:
-            norm.tally.is_held = True
+            norm.stats.is_paused = True
 
 
 def release(transforms: Sequence[Transform]) -> None:
     """Let running statistics take in what they have counted."""
     for norm in normalisers(transforms):
-        if not norm.follows:
-            norm.tally.is_held = False
-            norm.take_in()
+        if not norm.is_read_only:
+            norm.stats.is_paused = False
+            norm.update_stats()
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def one_set_of_statistics(transforms: Sequence[Transform]) -> Iterator[None]:
 
 def revisions(transforms: Sequence[Transform]) -> list[int]:
     """What changes whenever statistics among `transforms` are calibrated, loaded or taken in."""
-    return [norm.tally.revision for norm in normalisers(transforms)]
+    return [norm.stats.revision for norm in normalisers(transforms)]
 
 
 def normalise_again(held: TensorDictBase, transforms: Sequence[Transform]) -> None:

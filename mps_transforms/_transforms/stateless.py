@@ -8,12 +8,13 @@ from torchrl.envs.transforms import ModuleTransform
 
 from .._transfer.users_code import is_stock
 from .casts import DeviceCast
+from .raw import KeepRaw
 
 _STATELESS = (
     *(envs.ObservationNorm, DeviceCast, envs.DTypeCastTransform, envs.ClipTransform, envs.SignTransform),
     *(envs.CatTensors, envs.Stack, envs.RenameTransform, envs.SelectTransform, envs.ExcludeTransform),
     *(envs.FlattenObservation, envs.UnsqueezeTransform, envs.PermuteTransform, ModuleTransform),
-    *(envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.Crop, envs.CenterCrop),
+    *(envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.Crop, envs.CenterCrop, KeepRaw),
 )
 
 

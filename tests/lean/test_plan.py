@@ -38,7 +38,7 @@ CALLED = {
     "the simulator Adapter": lambda: ready(Adapter(Drift())),
     "the transform Counter": lambda: ready(Drift(), Counter()),
     "the transform StepCounter": patched,
-    "reads its info": lambda: ready("Pendulum-v1").auto_register_info_dict().set_info_dict_reader(),
+    "has an info reader": lambda: ready("Pendulum-v1").auto_register_info_dict().set_info_dict_reader(),
     "the transform VecNormV2": lambda: ready("Pendulum-v1", envs.VecNormV2(["observation"], stateful=False)),
     "unlike members": lambda: ready(envs.SerialEnv(2, lambda: envs.GymWrapper(Drift()), use_buffers=False)),
     "whole env, because the Stepping has a step": lambda: ready(Stepping(Drift())),

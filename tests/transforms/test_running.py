@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import multiprocessing
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -257,3 +259,111 @@ def test_an_info_entry_is_left_raw(num_envs):
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         ready(Climbing, **options)
+
+
+def running_by_hand():
+    return envs.TransformedEnv(envs.GymWrapper(Climbing()), ObservationNorm(in_keys=["observation"], running=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*reaches")
+@pytest.mark.parametrize("make", [running, running_by_hand, lambda: ready(Climbing, envs.VecNormV2(["observation"]))])
+def test_the_statistics_stay_in_eval_mode_and_move_again_in_train_mode(make):
+    def loc_after_rollouts():
+        env.rollout(20, break_when_any_done=False), env.rollout(2)
+        with collecting(env, frames_per_batch=8) as collector:
+            collector.next()
+        loc = next(each for each in env.transform.modules() if hasattr(each, "loc")).loc
+        return (loc if isinstance(loc, torch.Tensor) else loc["observation"]).tolist()
+
+    env = make()
+    before = loc_after_rollouts()
+    env.eval()
+    assert loc_after_rollouts() == before
+    env.train()
+    assert loc_after_rollouts() != before
+
+
+@pytest.mark.usefixtures("start_method")
+def test_workers_count_nothing_in_eval_mode():
+    env = running()
+    with collecting(env, frames_per_batch=10, num_collectors=1) as collector:
+        collector.next()
+        count = moments(env.eval())[0]
+        collector.next()
+        env.train()
+        assert moments(env)[0] == count
+        collector.next()
+        assert count + 10 <= moments(env)[0] < count + 20
+
+
+@pytest.mark.only_on("mps")
+@pytest.mark.parametrize("stack", [{"normalize": True, "stats": "running"}, {}], ids=["ours", "VecNormV2"])
+def test_an_evaluator_in_a_process_is_refused_running_statistics(stack):
+    train = ready(Climbing, *([] if stack else [envs.VecNormV2(["observation"])]), **stack)
+    test = ready(Climbing, stats=train)
+    with install(), pytest.raises(ValueError, match=r"stats=\. Use backend='thread'"):
+        Evaluator(lambda: test, policy_factory=lambda *env: linear_policy(2), max_steps=2, backend="process")
+
+
+def reset_in_a_child(env_bytes, errors):
+    try:
+        cloudpickle.loads(env_bytes).reset()
+    except RuntimeError as error:
+        errors.put(str(error))
+    errors.put("")
+
+
+@pytest.mark.usefixtures("start_method")
+def test_any_other_child_process_is_refused_them_too_and_a_worker_is_not():
+    train = mps_ready("Pendulum-v1", normalize=True, stats="running", stats_frames=10, device="cpu")
+    test, errors = mps_ready("Pendulum-v1", stats=train, device="cpu"), multiprocessing.SimpleQueue()
+    child = multiprocessing.Process(target=reset_in_a_child, args=(cloudpickle.dumps(test), errors))
+    child.start(), child.join()
+    assert "running statistics it can't follow" in errors.get()
+    with collecting(test, num_collectors=1) as collector:
+        assert collector.next().numel() == 4
+
+
+def dataset(frames=500):
+    return TensorDict(observation=7 + 2 * torch.randn(frames, 2, dtype=torch.float64), batch_size=[frames])
+
+
+@pytest.mark.parametrize("shape", [(500,), (10, 50)])
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_dataset_gives_the_statistics_and_running_ones_go_on_from_there(shape, num_envs):
+    env, data = running(num_envs=num_envs), dataset()
+    env.init_stats(data=data.reshape(shape))
+    torch.testing.assert_close(env.transform[0].loc, data["observation"].mean(0))
+    torch.testing.assert_close(env.transform[0].scale, data["observation"].std(0))
+    assert moments(env)[0] == 500
+
+
+def test_a_normaliser_outside_an_env_takes_a_dataset_and_pools_its_images():
+    norm = ObservationNorm(in_keys=["pixels"], standard_normal=True)
+    norm.init_stats(data=TensorDict(pixels=torch.randint(256, (9, 3, 8, 8), dtype=torch.uint8), batch_size=[9]))
+    assert norm.loc.shape == (3, 1, 1) and 100 < norm.loc.mean() < 155
+
+
+def test_a_batch_with_raw_entries_gives_the_statistics_of_those():
+    env = running(keep_raw=True)
+    env.init_stats(data=env.rollout(30, break_when_any_done=False))
+    assert (env.transform[1].loc > 1e6).all()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (lambda: dataset().rename_key_("observation", "obs"), "'observation'.*'obs'"),
+        (lambda: TensorDict(observation=torch.ones(9, 3), batch_size=[9]), r"'observation' has shape \(9, 3\)"),
+        (lambda: dataset(0), "0 frames of 'observation'"),
+        (lambda: dataset().apply(lambda x: x.where(x < 9, torch.nan)), "'observation' is NaN"),
+        (lambda: dataset().to_dict(), "takes a tensordict"),
+    ],
+    ids=["key", "shape", "empty", "NaN", "dict"],
+)
+def test_a_bad_dataset_is_refused_by_name_and_changes_nothing(data, message):
+    env = running()
+    before = env.state_dict()
+    with pytest.raises((ValueError, KeyError, TypeError), match=message):
+        env.init_stats(data=data())
+    torch.testing.assert_close(env.state_dict(), before, rtol=0, atol=0)
