@@ -28,6 +28,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torchrl import envs
 from torchrl.data import ReplayBuffer
 from torchrl.data.tensor_specs import ContinuousBox
 from torchrl.envs import EnvBase, ParallelEnv, TrajCounter, Transform, TransformedEnv, VecNormV2
@@ -577,3 +578,10 @@ def ray_on_loopback() -> Iterator[None]:
 def ray_actor_id(actor: Any) -> str:
     """The id by which Ray's errors name an actor."""
     return actor._actor_id.hex()
+
+
+def removes_its_inputs(transform: Transform) -> bool:
+    """Whether `transform` is a stock one that deletes its `in_keys` from the data."""
+    if isinstance(transform, envs.RenameTransform):
+        return not transform.create_copy
+    return isinstance(transform, envs.CatTensors | envs.Stack) and transform._del_keys

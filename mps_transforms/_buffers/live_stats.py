@@ -12,7 +12,6 @@ from torchrl.envs import EnvBase, Transform
 
 from .. import _upstream
 from .._builder.adoption import duplicate
-from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
 from .._transfer.tensors import conform
 from .._transforms.key_use import NORMALISERS, KeyUse, use_of
@@ -46,6 +45,7 @@ class LiveStats:
         self._env: EnvBase | None = env
         self._stack: list[Transform] = []
         self._recipes: list[_Recipe] = []
+        self._revisions: list[int] = []  # Those of the statistics whose offsets have been checked.
         self._follow_env()
 
     def normalise(self, data: Any) -> Any:
@@ -68,17 +68,24 @@ class LiveStats:
         if self._env is not None and self._stack != unwrap(self._env)[1]:
             self._recipes = _recipes_of(self._env)
             self._stack = unwrap(self._env)[1]
+            self._revisions = []
         if not self._recipes:
             raise ValueError("The env that is given as stats= has no normaliser. Build it with normalize=True.")
+        ours = [recipe for recipe in self._recipes if isinstance(recipe.norm, ObservationNorm)]
+        revisions = [recipe.norm.stats.revision for recipe in ours]
+        if revisions != self._revisions:
+            for recipe in ours:
+                _check_offset(recipe.norm, recipe.key)
+            self._revisions = revisions
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the env, and so the simulator. A transform that is in an env would pickle that too."""
+        """Leave out the env. The transforms are replaced by duplicates, since the originals refer to the env."""
         self._follow_env()
         recipes = [
             _Recipe(key, duplicate(norm), norm_key, [duplicate(each) for each in then])
             for key, norm, norm_key, then in self._recipes
         ]
-        return {"_env": None, "_stack": [], "_recipes": recipes}
+        return {"_env": None, "_stack": [], "_revisions": [], "_recipes": recipes}
 
 
 def as_raw(frames: Any) -> Any:
@@ -87,7 +94,8 @@ def as_raw(frames: Any) -> Any:
     def swap(data: Any) -> Any:
         if not is_tensor_collection(data) or not any(RAW in level for level in _levels(data)):
             return data
-        if ("next", RAW, "reward") in data and ("next", "original_reward") in data:
+        is_from_multi_step = ("next", "original_reward") in data
+        if is_from_multi_step and ("next", RAW, "reward") in data:
             _refuse("MultiStep has summed normalised rewards", "Give the buffer a MultiStepTransform instead")
         data = data.copy()
         for level in _levels(data):
@@ -130,7 +138,8 @@ def _recipes_of(env: EnvBase) -> list[_Recipe]:
         for norm_key, key in zip(norm.in_keys, norm.out_keys, strict=True):
             if raw_key(key) not in kept:
                 _refuse(f"it delivers {key!r} only normalised", "Build it with mps_ready(..., keep_raw=True)")
-            _check_stats(norm, norm_key, env.observation_spec[raw_key(key)].ndim - len(env.batch_size))
+            frame_dims = env.observation_spec[raw_key(key)].ndim - len(env.batch_size)
+            _check_is_shared_by_all_envs(norm, norm_key, frame_dims)
             recipes.append(_Recipe(key, norm, norm_key, _rewriters(stack[index + 1 :], key)))
     return recipes
 
@@ -152,22 +161,32 @@ def _rewriters(later: list[Transform], key: NestedKey) -> list[Transform]:
     return rewriters
 
 
-def _check_stats(norm: Transform, key: NestedKey, frame_dims: int) -> None:
+def _check_is_shared_by_all_envs(norm: Transform, key: NestedKey, frame_dims: int) -> None:
+    """Refuse statistics that differ between the envs of a batch, since a stored frame doesn't say which env gave it."""
     if isinstance(norm, envs.VecNormV2):
         _upstream.ensure_running_stats(norm)
-        loc, scale = norm.loc[key], norm.scale[key]
+        loc = norm.loc[key]
+    elif norm.initialized:
+        loc = norm.loc
     else:
-        loc, scale = norm.loc, norm.scale if norm.standard_normal else torch.ones_like(norm.scale)
-    if loc.shape[: max(loc.ndim - frame_dims, 0)].numel() > 1:
+        return
+    batch_shape = loc.shape[: max(loc.ndim - frame_dims, 0)]
+    if batch_shape.numel() > 1:
         _refuse(f"each of its envs has statistics of {key!r} of its own", "Pass reduce_batch_dims=True to VecNormV2")
-    if isinstance(norm, ObservationNorm):
-        error = conform(loc.abs() / scale, torch.float64, CPU).max().item() * torch.finfo(torch.float32).eps / 2
-        if error > _LARGEST_ERROR:
-            _refuse(
-                f"{key!r} has so large an offset that storing it raw, in float32, would blur it by {error:.2g} "
-                "standard deviations",
-                "Subtract the offset in a wrapper or a transform",
-            )
+
+
+def _check_offset(norm: ObservationNorm, key: NestedKey) -> None:
+    """Refuse a feature whose mean is so far from 0 that float32 can't hold its variation."""
+    if not norm.initialized or norm.loc.dtype != torch.float64:  # Otherwise the env has no more digits than the buffer.
+        return
+    offset_in_stds = norm.loc.abs() / norm.scale if norm.standard_normal else norm.loc.abs()
+    error = offset_in_stds.max().item() * torch.finfo(torch.float32).eps / 2
+    if error > _LARGEST_ERROR:
+        _refuse(
+            f"{key!r} has so large an offset that storing it raw, in float32, would blur it by {error:.2g} "
+            "standard deviations",
+            "Subtract the offset in a wrapper or a transform",
+        )
 
 
 def _refuse(cause: str, repair: str) -> NoReturn:

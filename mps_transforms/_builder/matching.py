@@ -48,7 +48,7 @@ def _refuse_moved(stack: Transform, norm: envs.ObservationNorm, saved_prefix: st
 
     Release 0.1.0 put the normaliser of `normalize=` before the user's transforms, and later ones put it after them.
     """
-    if not getattr(norm, "serves_networks", False) or not saved_prefix:
+    if not getattr(norm, "is_placed_for_user", False) or not saved_prefix:
         return
     (key,) = norm.in_keys
     transforms = [each for each in flatten(stack) if not isinstance(each, KeepRaw)]

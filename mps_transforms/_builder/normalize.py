@@ -63,7 +63,7 @@ def with_normalisers(
             )
         if key not in covered:
             norm = ObservationNorm(in_keys=[key], standard_normal=True)
-            norm.serves_networks = True
+            norm.is_placed_for_user = True
             added.setdefault(_after_last_reader(key, copies, index, seen[-1]), []).append(norm)
     if keys is None and not added and not covered:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The ordering rule, as a pure function from a list of transforms to a list of transforms."""
+"""Where the cast goes in a stack, and where a transform goes that is added later. Neither function changes an env."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from tensordict import NestedKey
 from torchrl import envs
 from torchrl.envs import Transform
 
+from .. import _upstream
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.tensors import NARROW
 from .._transfer.users_code import is_stock
@@ -21,14 +22,14 @@ _FOR_BUFFERS = (envs.BurnInTransform, envs.MultiStepTransform, envs.RandomCropTe
 
 
 def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.device = CPU) -> list[Transform]:
-    """`transforms` in their own order beside a simulator on `home`, with `cast` in place of their casts.
+    """`transforms` in their own order, with `cast` in place of their casts. `home` is the simulator's device.
 
     Data is narrowed before the first transform with float32 parameters. The first one with parameters on a device
     goes after the cast, with all that follow it.
     """
     for transform in transforms:
         _refuse_misfit(transform)
-    kept = [transform for transform in transforms if not _gives_way(transform)]
+    kept = [transform for transform in transforms if not _is_replaced_by_our_cast(transform)]
     split = next((i for i, t in enumerate(kept) if any(is_on_device(p) for p in t.parameters())), len(kept))
     before, after = kept[:split], kept[split:]
     if after and isinstance(cast, KeyedDeviceCast):
@@ -46,14 +47,14 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, home: torch.devic
 def appended(stack: Sequence[Transform], added: Sequence[Transform]) -> list[Transform]:
     """`stack` and then `added`, which see the simulator's values even where `normalize=` has added a normaliser.
 
-    For that, such a normaliser moves behind a transform that may read its key, along with the transforms that rewrite
-    its output. It doesn't move behind one that writes or removes its key, since its statistics are of the old values.
+    For that, such a normaliser moves to after a transform that may read its key, along with the transforms that
+    rewrite its output. It stays before one that writes or removes its key, since its statistics are of the old values.
     """
     stack = list(stack)
     for transform in added:
         moving: set[Transform] = set()
         for index, norm in enumerate(stack):
-            if not (isinstance(norm, ObservationNorm) and norm.serves_networks):
+            if not (isinstance(norm, ObservationNorm) and norm.is_placed_for_user):
                 continue
             (key,) = norm.in_keys
             if use_of(transform, key) is not KeyUse.READS or not _leaves_in_place(transform, key):
@@ -61,7 +62,8 @@ def appended(stack: Sequence[Transform], added: Sequence[Transform]) -> list[Tra
             uses = {later: use_of(later, key) for later in stack[index + 1 :]}
             if KeyUse.READS not in uses.values():
                 moving |= {norm, *(later for later, use in uses.items() if use is KeyUse.REWRITES)}
-                moving |= {each for each in stack[max(index - 1, 0) : index] if isinstance(each, KeepRaw)}
+                if index > 0 and isinstance(stack[index - 1], KeepRaw):  # It copies this normaliser's input.
+                    moving.add(stack[index - 1])
         staying = [each for each in stack if each not in moving]
         stack = [*staying, transform, *(each for each in stack if each in moving)]
     return stack
@@ -69,8 +71,7 @@ def appended(stack: Sequence[Transform], added: Sequence[Transform]) -> list[Tra
 
 def _leaves_in_place(transform: Transform, key: NestedKey) -> bool:
     """Whether `key` is still there after `transform`, with the same values, as far as the transform declares that."""
-    consumes_keys = isinstance(transform, envs.CatTensors | envs.RenameTransform | envs.Stack)
-    return not consumes_keys and key not in (transform.out_keys or ())
+    return not _upstream.removes_its_inputs(transform) and key not in (transform.out_keys or ())
 
 
 def narrows(transform: Transform) -> bool:
@@ -80,7 +81,7 @@ def narrows(transform: Transform) -> bool:
     return isinstance(transform, DeviceCast)
 
 
-def _gives_way(transform: Transform) -> bool:
+def _is_replaced_by_our_cast(transform: Transform) -> bool:
     if isinstance(transform, envs.DeviceCastTransform | DeviceCast):
         return True
     return narrows(transform) and is_stock(transform) and not _renames(transform)

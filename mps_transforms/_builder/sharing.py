@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensordict import NestedKey
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform
 
@@ -30,13 +31,16 @@ def with_read_only_normalisers(transforms: list[Transform], source: EnvBase) -> 
 
     They replace any normalisers in `transforms` for the same keys. Rewards are left as the simulator gives them,
     because an env for evaluation must report true returns.
+
+    To find a normaliser's place, each transform of `source` is matched with the next one of its type in `transforms`.
+    The transforms that `mps_ready` has added to `source` by itself have no counterpart, and are left out.
     """
     theirs = [each for each in unwrap(source)[1] if not (narrows(each) or isinstance(each, KeepRaw))]
     norms = [each for each in theirs if isinstance(each, NORMALISERS)]
     if not norms:
         raise ValueError("The env that is given as stats= has no normaliser. Build it with normalize=True.")
-    covered = {key for norm in norms for key in norm.out_keys}
-    stack = [each for each in transforms if not (isinstance(each, NORMALISERS) and covered.issuperset(each.out_keys))]
+    covered = {key for norm in norms for key in _keys_written(norm)}
+    stack = [each for each in transforms if not (isinstance(each, NORMALISERS) and _keys_written(each) <= covered)]
     index = 0  # The place in `stack` just after the last transform that has been matched with one of theirs.
     unmatched: list[Transform] = []
     for each in theirs:
@@ -52,6 +56,10 @@ def with_read_only_normalisers(transforms: list[Transform], source: EnvBase) -> 
         else:
             unmatched.append(each)
     return stack
+
+
+def _keys_written(norm: Transform) -> set[NestedKey]:
+    return {*norm.out_keys, *norm.in_keys_inv}
 
 
 def _check_input(norm: Transform, unmatched: list[Transform]) -> None:
@@ -78,10 +86,10 @@ def _read_only_version(norm: Transform, source: EnvBase) -> list[Transform]:
         reader = norm.clone().freeze()
         reader.in_keys, reader.out_keys = in_keys, out_keys
     else:
-        adopt(norm)
+        adopt(norm)  # A stock `ObservationNorm` becomes ours, in place, so that it has statistics to share.
         inverse_keys = {"in_keys_inv": norm.in_keys_inv, "out_keys_inv": norm.out_keys_inv}
         reader = ObservationNorm(in_keys=in_keys, out_keys=out_keys, **inverse_keys)
-        reader.serves_networks = getattr(norm, "serves_networks", False)
+        reader.is_placed_for_user = getattr(norm, "is_placed_for_user", False)
     reader.is_read_only = True
     share(norm, reader)
     return [reader]

@@ -59,7 +59,7 @@ def calibrate(
             measurements = [Measurement(each, *dims, is_image=each in images) for each in keys]
             measure(env, frames, measurements)
             for norm, measurement in zip(group, measurements, strict=True):
-                norm.stats.use(measurement.result(), norm.eps, measurement.dtype, measurement.device)
+                norm.stats.set_from_moments(measurement.result(), norm.eps, measurement.dtype, measurement.device)
                 norm.stats.pending.take()
             for norm in group:
                 if norm is group[0] or len(norm.stats.holders()) > 1:  # The first call refreshes the whole env.
@@ -82,8 +82,8 @@ def calibrate_on_data(
     measurements = [_measure_data(norm, data, _measured_key(norm, key)) for norm in norms]
     results = [measurement.result() for measurement in measurements]
     for norm, measurement, moments in zip(norms, measurements, results, strict=True):
-        norm.stats.use(moments, norm.eps, measurement.dtype, CPU)
-        spec = norm.input_spec()
+        norm.stats.set_from_moments(moments, norm.eps, measurement.dtype, CPU)
+        spec = norm.spec_of_input()
         if spec is not None:
             norm.stats.set(norm.loc, norm.scale, dtype_of(spec), spec.device or CPU)
         norm.stats.pending.take()
@@ -95,7 +95,7 @@ def _measure_data(norm: ObservationNorm, data: TensorDictBase, key: NestedKey) -
     values = data.get(raw_key(out_key), data.get(key, None))  # A batch from `keep_raw=True` has both.
     if not isinstance(values, Tensor):
         raise unknown_key("init_stats(data=...)", key, data.keys(True, True))
-    spec = norm.input_spec()
+    spec = norm.spec_of_input()
     frame_shape = values.shape[data.ndim :] if spec is None else spec.shape[len(norm.container.batch_size) :]
     batch_shape = values.shape[: max(values.ndim - len(frame_shape), 0)]
     if values.shape != batch_shape + frame_shape:

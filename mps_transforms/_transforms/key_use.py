@@ -16,7 +16,7 @@ from .casts import DeviceCast
 NORMALISERS = (envs.ObservationNorm, envs.VecNormV2, envs.VecNorm)
 
 _ONLY_MOVE_DATA = (DeviceCast, envs.DeviceCastTransform, envs.DoubleToFloat)
-_STEP_THE_ENV = (envs.FrameSkipTransform, envs.NoopResetEnv)  # They run copies of the transforms before them.
+_STEP_THE_ENV = (envs.FrameSkipTransform, envs.NoopResetEnv)  # They would step the env through a normaliser too.
 
 
 class KeyUse(Enum):
@@ -26,7 +26,7 @@ class KeyUse(Enum):
 
 
 def use_of(transform: Transform, key: NestedKey) -> KeyUse:
-    """What `transform` does with `key`. The keys that the user's code declares aren't trusted to be all it reads."""
+    """What `transform` does with `key`. A user's transform may read any key, whichever keys it declares."""
     if isinstance(transform, _ONLY_MOVE_DATA):
         return KeyUse.NONE
     if not is_stock(transform) or _holds_a_function(transform) or isinstance(transform, _STEP_THE_ENV):

@@ -33,7 +33,7 @@ OUTLIER = 1000
 _TENSOR_NAMES = ("standard_normal", "loc", "scale")
 _MOMENT_NAMES = ("count", "mean", "squares")  # The state dict of running statistics has these too.
 _FRAMES_BETWEEN_UPDATES = 1000  # For a loop that doesn't show where its batches end.
-_RESETS_REMEMBERED = 8
+_RESETS_REMEMBERED = 8  # A collector resets once between steps. This bounds the memory of a loop that only resets.
 
 
 class ObservationNorm(envs.ObservationNorm):
@@ -46,22 +46,23 @@ class ObservationNorm(envs.ObservationNorm):
     Args:
         running: Count every frame that the env gives, and update the statistics after each batch or rollout. Under a
             stock collector, which doesn't show where a batch ends, they are updated every 1,000 frames. No frame is
-            counted after `freeze()` or `env.eval()`.
+            counted after `freeze()` or `env.eval()`. A given `loc` and `scale` serve only until the first update.
     """
 
     stats: RunningStats
     loc: Tensor  # This and `scale` lie in `stats`.
     scale: Tensor
+
+    # When the statistics change, a collector normalises the observation that it holds again, from these raw values.
+    # Each key has a list of pairs: `(value, None)` for the last step, and then `(value, mask)` for each partial reset.
     latest: dict[NestedKey, list[tuple[Any, Any]]]
-    # For each key, the raw value of the last step, and then that of each partial reset since, with the reset's mask.
-    # A collector normalises its pending observation again from these when the statistics have changed.
 
     running = False
     frozen = False
     in_eval_mode = False
     is_read_only = False  # It uses the statistics of the env that was given as `stats=`, and never changes them.
-    serves_networks = False  # `normalize=` has added it, so it stays after the transforms that read its key.
-    _is_copy_of_read_only = False
+    is_placed_for_user = False  # `normalize=` has added it, so the library chooses its place in the stack.
+    _is_copy_of_read_only = False  # It was unpickled from a read-only one, and no longer shares the statistics.
     _warned: tuple[NestedKey, ...] = ()
     _reset_request: TensorDictBase | None = None  # The input of the reset that is under way.
     _frames_in_a_step = 1
@@ -152,7 +153,7 @@ class ObservationNorm(envs.ObservationNorm):
             num_iter: How many frames of random actions to use.
             reduce_dim: The dimensions of a rollout to pool over. By default, time, the env's batch dimensions,
                 and an image's height and width.
-            cat_dim: As in TorchRL, one of `reduce_dim`. Running moments need no concatenation.
+            cat_dim: Accepted as in TorchRL, where it is one of `reduce_dim`. It doesn't change the result.
             key: The key to measure, if there are several `in_keys`.
             keep_dims: Pooled dimensions that stay, with size 1.
             data: Frames that aren't normalised, such as an offline dataset. All its frames are used, and the env isn't
@@ -226,17 +227,17 @@ class ObservationNorm(envs.ObservationNorm):
 
     def _record_all(self, data: TensorDictBase) -> None:
         request = self._reset_request
-        reset_mask = None if request is None else request.get("_reset", None)
-        starts_a_rollout = request is not None and reset_mask is None
         for key in self.in_keys:
             value = data.get(key, None)
             if type(value) is not Tensor:
                 continue
             value = value.detach()
+            group = path_of(key)[:-1]
+            reset_mask = None if request is None else _reset_mask(request, group)
             if self.is_counting:
+                starts_a_rollout = request is not None and reset_mask is None  # Later resets say which envs are done.
                 if starts_a_rollout or self.stats.pending.frames >= _FRAMES_BETWEEN_UPDATES:
                     self.update_stats()
-                group = path_of(key)[:-1]
                 self._prepare_to_count(value, batch_dims=data.get(group).ndim if group else data.ndim)
                 value = value.clone()
             self.record(key, value, reset_mask)
@@ -251,13 +252,13 @@ class ObservationNorm(envs.ObservationNorm):
                 shape[dim] = 1
             self.stats.set(torch.zeros(shape), torch.ones(shape), value.dtype, value.device)
         self.stats.pending.set_shapes(frame_shape, tuple(self.stats.loc.shape))
-        self.__dict__["_frames_in_a_step"] = math.prod(value.shape[:batch_dims])
+        self.__dict__["_frames_in_a_step"] = math.prod(value.shape[:batch_dims])  # A module's `setattr` is slow.
 
     # Normalising.
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         self._refuse_stale_copy()
-        self.__dict__["_reset_request"] = tensordict
+        self.__dict__["_reset_request"] = tensordict  # A module's `setattr` is slow.
         try:
             return super()._reset(tensordict, tensordict_reset)
         finally:
@@ -343,7 +344,7 @@ class ObservationNorm(envs.ObservationNorm):
     # Specs.
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
-        # An unlocked spec is the stack's own copy. Cloning it for each normaliser would take quadratic time.
+        # An env locks its specs, so an unlocked one is a copy already. Cloning each time would take quadratic time.
         output_spec = output_spec.clone() if output_spec.is_locked else output_spec
         for name in ("full_observation_spec", "full_reward_spec"):
             part = output_spec.get(name, None)
@@ -371,12 +372,15 @@ class ObservationNorm(envs.ObservationNorm):
         return super().transform_input_spec(input_spec) if self.initialized and self.in_keys_inv else input_spec
 
     def refresh_specs(self) -> None:
-        """Have each env whose bounds depend on these statistics make its specs again."""
+        """Have each env whose bounds depend on these statistics make its specs again.
+
+        The output of a read-only normaliser has no bounds, so the specs of its env stay as they are.
+        """
         for norm in self.stats.holders():
             if env_of(norm) is not None and (norm is self or not norm.is_read_only):
                 norm.container.empty_cache()
 
-    def input_spec(self) -> TensorSpec | None:
+    def spec_of_input(self) -> TensorSpec | None:
         """The spec of the first of `in_keys` as this normaliser gets it, or `None` outside an env."""
         if env_of(self) is None or not self.in_keys:
             return None
@@ -447,9 +451,11 @@ class ObservationNorm(envs.ObservationNorm):
             return
         self.refuse_if_read_only()
         has_same_shapes = self.initialized and (loc.shape, scale.shape) == (self.loc.shape, self.scale.shape)
-        spec = None if has_same_shapes else self.input_spec()
+        spec = None if has_same_shapes else self.spec_of_input()
         self._check_state(prefix, loc, scale, spec)
-        like = spec if spec is not None else self.loc if self.initialized else loc
+        like: TensorSpec | Tensor = self.loc if self.initialized else loc  # Gives the dtype and the device.
+        if spec is not None:
+            like = spec
         self.stats.set(loc, scale, dtype_of(like), like.device or CPU)
         self.standard_normal = flag
         self.stats.load_moments(*(own.get(name) for name in _MOMENT_NAMES))
@@ -490,6 +496,12 @@ def last_normaliser(transforms: Sequence[envs.Transform], asked: envs.Transform)
         f"{type(asked).__name__} has no statistics, and no ObservationNorm comes before it. Add one, "
         "or build the env with mps_ready(env, normalize=True)."
     )
+
+
+def _reset_mask(request: TensorDictBase, group: tuple[str, ...]) -> Tensor | None:
+    """Which envs `request` resets. An env whose done flags lie only in groups of agents has its masks there too."""
+    mask = request.get("_reset", None)
+    return request.get((*group, "_reset"), None) if mask is None else mask
 
 
 def _are_alike_up_to_pooling(first: torch.Size, second: torch.Size) -> bool:

@@ -18,7 +18,7 @@ def raw_key(key: NestedKey) -> NestedKey:
 
 
 class KeepRaw(Transform):
-    """Copies what the next normaliser is about to read. Each copy goes under `"raw"` and the normalised key."""
+    """Copies what the next normaliser is about to read. The copy for the key `k` gets the key `("raw", k)`."""
 
     def __init__(self, in_keys: Sequence[NestedKey], normalised_keys: Sequence[NestedKey]) -> None:
         super().__init__(in_keys=list(in_keys), out_keys=[raw_key(key) for key in normalised_keys])

@@ -17,7 +17,7 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import conform
 
 PRESUMED_FRAMES = 1000
-"""The weight of statistics that were given or saved without a count of frames."""
+"""The weight of statistics that were loaded or set without a count of frames."""
 
 _CHUNK_ELEMENTS = 2**18
 _SUMMING_ERROR = 128 * torch.finfo(torch.float64).eps  # A bound on the relative rounding error of a computed mean.
@@ -26,7 +26,8 @@ _SUMMING_ERROR = 128 * torch.finfo(torch.float64).eps  # A bound on the relative
 class Moments(NamedTuple):
     """The count, the mean and the spread of some frames, in a form that merges.
 
-    `squares` is the sum of the squared distances from `mean`. Both are float64, on the CPU.
+    `squares` is the sum of the squared distances from `mean`. Both are float64, on the CPU. Where an image is pooled
+    over its height and width, each pixel counts as one of `frames`.
     """
 
     frames: int = 0
@@ -72,11 +73,17 @@ class Accumulator:
 
     def set_shapes(self, frame_shape: tuple[int, ...], stats_shape: tuple[int, ...]) -> None:
         """Expect frames of `frame_shape`. A dimension that has size 1 in `stats_shape` is pooled."""
-        is_a_scalar = not (stats_shape and frame_shape)  # A scalar `loc` gives way to statistics for each feature.
-        stats_shape = frame_shape if is_a_scalar else stats_shape[-len(frame_shape) :]
+        if not (stats_shape and frame_shape):  # A single number, as from `loc=0.0`, becomes one for each feature.
+            stats_shape = frame_shape
+        stats_shape = stats_shape[-len(frame_shape) :]
         if (frame_shape, stats_shape) != (self._frame_shape, self._stats_shape):
             self._merge_chunks()
             self._frame_shape, self._stats_shape = frame_shape, stats_shape
+
+    @property
+    def values_pooled(self) -> int:
+        """How many values of one frame go into each statistic: the pixels of an image, and otherwise 1."""
+        return math.prod(self._frame_shape) // math.prod(self._stats_shape)
 
     def add_frames(self, values: np.ndarray | Tensor, count: int) -> None:
         """Add `count` frames. The caller must not change `values` afterwards."""
@@ -129,7 +136,8 @@ class RunningStats(nn.Module):
         revision: How often `loc` and `scale` have been measured, loaded or updated.
         is_paused: Whether pending frames must wait. They do during a batch or a rollout.
         is_in_worker: Whether a parent process takes the pending frames, and decides when the statistics change.
-        counting_process: The id of the process in which these statistics began to run, if they do run.
+        counting_process: For running statistics, the id of the process that updates them. A copy in a child process
+            can tell from it that it is out of date.
     """
 
     loc: Tensor
@@ -158,8 +166,8 @@ class RunningStats(nn.Module):
         dtype = real_dtype(dtype)
         self._buffers.update(loc=conform(loc, dtype, device), scale=conform(scale, dtype, device))
 
-    def use(self, moments: Moments, least_std: float, dtype: torch.dtype, device: torch.device) -> None:
-        """Normalise by `moments` from now on."""
+    def set_from_moments(self, moments: Moments, least_std: float, dtype: torch.dtype, device: torch.device) -> None:
+        """Set `loc` and `scale` to normalise by `moments`."""
         std = moments.std(dtype).clamp_min(least_std)
         if self.standard_normal:
             self.set(moments.mean, std, dtype, device)
@@ -175,15 +183,18 @@ class RunningStats(nn.Module):
         """Update `loc` and `scale` with the pending frames, unless those must wait or belong to a parent process."""
         if not (self.is_paused or self.is_in_worker) and self.pending.moments().frames:
             moments = self.moments_in_use().merged(self.pending.take())
-            self.use(moments, least_std, self.loc.dtype, self.loc.device)
+            self.set_from_moments(moments, least_std, self.loc.dtype, self.loc.device)
 
-    def moments_in_use(self, presumed_frames: int = PRESUMED_FRAMES) -> Moments:
-        """`moments`, or else the moments that would give `loc` and `scale` after `presumed_frames` frames."""
+    def moments_in_use(self) -> Moments:
+        """`moments`, or else the moments that would give `loc` and `scale` after `PRESUMED_FRAMES` frames."""
         if self.moments is not None:
             return self.moments
+        return self._implied_moments(PRESUMED_FRAMES * self.pending.values_pooled)
+
+    def _implied_moments(self, frames: int) -> Moments:
         loc, scale = (conform(each, torch.float64, CPU) for each in torch.broadcast_tensors(self.loc, self.scale))
         mean, std = (loc, scale) if self.standard_normal else (-loc / scale, 1 / scale)
-        return Moments(presumed_frames, mean.clone(), std.square() * (presumed_frames - 1))
+        return Moments(frames, mean.clone(), std.square() * (frames - 1))
 
     def all_moments(self) -> Moments:
         """The moments of all frames so far, pending ones included, as a state dict holds them."""
@@ -191,7 +202,11 @@ class RunningStats(nn.Module):
         return self.moments_in_use().merged(pending)
 
     def load_moments(self, frames: Tensor | None, mean: Tensor | None, squares: Tensor | None) -> None:
-        """Take the moments from a state dict, whose `loc` and `scale` have been set. Fixed statistics have none."""
+        """Take the moments from a state dict. The caller has loaded `loc` and `scale` already.
+
+        The state dict of fixed statistics has none of the three entries. The `ppo` command adds `frames` alone to one
+        when it resumes a run that had fixed statistics.
+        """
         self.moments = None
         self.revision += 1
         if not self.is_in_worker:
@@ -200,7 +215,7 @@ class RunningStats(nn.Module):
             mean, squares = (conform(each, torch.float64, CPU).clone() for each in (mean, squares))
             self.moments = Moments(int(frames), mean, squares)
         elif frames is not None:
-            self.moments = self.moments_in_use(int(frames))
+            self.moments = self._implied_moments(int(frames))
 
     def add_holder(self, normaliser: Any) -> None:
         self._holders.add(normaliser)

@@ -198,6 +198,17 @@ def test_a_pair_whose_samples_would_be_wrong_is_refused_with_the_repair(make, me
         buffer_for(make())
 
 
+def test_an_offset_that_comes_with_a_dataset_is_refused_too():
+    env = running()
+    buffer = buffer_for(env)
+    frames = dataset()
+    frames["observation"] += 1e9
+    env.init_stats(data=frames)
+    buffer.extend(frames)
+    with pytest.raises(ValueError, match="Subtract the offset"):
+        buffer.sample(4)
+
+
 def test_the_repair_for_a_stack_of_frames_works():
     norm = ObservationNorm(in_keys=["observation"], standard_normal=True)
     env = ready(Counting, envs.CatFrames(2, -1, ["observation"]), norm, keep_raw=True)

@@ -117,6 +117,22 @@ def test_a_stock_transform_that_copies_the_key_sees_them_too():
     assert ready(Level, copy, normalize=["observation"]).reset()["seen"][0] == 4
 
 
+@pytest.mark.parametrize("keeps_the_key", [True, False])
+def test_an_appended_stock_transform_sees_them_unless_it_removes_the_key(keeps_the_key):
+    for transform in (
+        envs.RenameTransform(["observation"], ["seen"], create_copy=keeps_the_key),
+        envs.CatTensors(["observation"], "seen", del_keys=not keeps_the_key),
+    ):
+        seen = ready(Level, normalize=True).append_transform(transform).reset()["seen"]
+        assert (seen[0].item() == 4) == keeps_the_key
+
+
+def test_an_env_for_evaluation_keeps_its_own_normaliser_of_actions():
+    actions = envs.ObservationNorm(0.0, 2.0, in_keys=[], in_keys_inv=["action"], out_keys_inv=["action"])
+    env = ready(Level, actions, stats=ready(Level, normalize=True))
+    assert any(each.in_keys_inv == ["action"] for each in env.transform)
+
+
 @pytest.mark.parametrize(
     "others", [[], [StepCounter, envs.RewardSum, envs.InitTracker, envs.DoubleToFloat]], ids=["last", "before others"]
 )
