@@ -24,7 +24,7 @@ import torch
 import torch._dynamo
 from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_flatten as tree_flatten  # Walks any state dict, and has no public home.
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -317,6 +317,38 @@ def apply_transform(transform: Transform, value: torch.Tensor) -> torch.Tensor:
     return transform._apply_transform(value)
 
 
+def invert_transform(transform: Transform, value: torch.Tensor) -> torch.Tensor:
+    """The value that `transform` would turn into `value`."""
+    return transform._inv_apply_transform(value)
+
+
+def step_transform(transform: Transform, previous: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+    """Run `transform` on the output of a step, as an env does. The public `forward` is for replay buffers."""
+    return transform._step(previous, data)
+
+
+def acts_on_actions(transform: Transform) -> bool:
+    """Whether `transform` names keys of actions, or is the user's and has its own code for actions."""
+    owner = type(transform)._inv_call.__module__.partition(".")[0]
+    return bool(transform.in_keys_inv) or owner not in ("torchrl", "mps_transforms")
+
+
+def acts_at_each_step(transform: Transform) -> bool:
+    """Whether `transform` has its own code for steps, and not only for resets."""
+    names = ("_call", "_step", "_inv_call")
+    return any(getattr(type(transform), name) is not getattr(Transform, name) for name in names)
+
+
+def forget_episode(transform: Transform) -> None:
+    """Drop the frames that a copy of `transform` holds, and give a `TrajCounter` a count of its own."""
+    for module in transform.modules():
+        for name, _ in module.named_buffers(recurse=False):
+            if holds_recent_frames(name):
+                setattr(module, name, torch.nn.UninitializedBuffer())
+        if isinstance(module, TrajCounter):
+            module._make_shared_value()
+
+
 def renew_counters(transforms: list[Transform]) -> None:
     """A `TrajCounter` keeps its count in shared memory, and comes out of a pickle with none."""
     for module in torch.nn.ModuleList(transforms).modules():
@@ -541,8 +573,17 @@ def as_policy(policy: Any, env: EnvBase) -> Any:
 
 def add_policy_transforms(env: EnvBase, policy: Any) -> None:
     """Append what `auto_register_policy_transforms=True` would, early enough to place the policy's inputs."""
-    for transform in _compute_missing_env_transforms(env, policy):
+    for transform in missing_policy_transforms(env, policy):
         env.append_transform(transform)
+
+
+def missing_policy_transforms(env: EnvBase, policy: Any) -> list[Transform]:
+    """An `InitTracker` and the primers of `policy`, as far as `env` lacks them."""
+    return _compute_missing_env_transforms(env, policy)
+
+
+TRACING_ERRORS = (GuardOnDataDependentSymNode, torch._dynamo.exc.UserError)
+"""What `torch.export` raises for code that branches on a value or on the size of the batch."""
 
 
 def forget_input_shapes(program: Any, inputs: list[Any]) -> None:
@@ -551,9 +592,9 @@ def forget_input_shapes(program: Any, inputs: list[Any]) -> None:
         example = node.meta["val"]
         shapes, sizes = example.fake_mode.shape_env, list(example.shape)
         for dim in range(node is inputs[0], example.ndim):
-            size = max(2, sizes[dim].node.hint if isinstance(sizes[dim], torch.SymInt) else sizes[dim])
+            size = sizes[dim].node.hint if isinstance(sizes[dim], torch.SymInt) else sizes[dim]
             source = torch._dynamo.source.ConstantSource(f"{node.name}_{dim}")
-            symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+            symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
             sizes[dim] = shapes.create_symintnode(symbol, hint=size, source=source)
             program.range_constraints[symbol] = shapes.var_to_range[symbol]
         with example.fake_mode:

@@ -146,7 +146,7 @@ def scripted_rollout(env, actions, seed=0):
 
 
 def ready(env=TUTORIAL, *transforms, **kwargs):
-    return mps_ready(env, *transforms, device=DEVICE, stats_frames=20, **kwargs)
+    return mps_ready(env, *transforms, stats_frames=20, **{"device": DEVICE, **kwargs})
 
 
 def assert_acted_by(policy, batch, key="action"):

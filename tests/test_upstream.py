@@ -28,6 +28,7 @@ from mps_transforms._collector.on_ray import RayWorkers
 from mps_transforms._collector.processes import SyncWorkers
 from mps_transforms._collector.single import LocalCollector
 from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
+from mps_transforms._export.playback import Playback
 from mps_transforms._simulators.batch_env import BatchEnv
 from mps_transforms._switch.background import _FollowingEvaluator
 from mps_transforms._transforms.casts import DeviceCast
@@ -39,6 +40,7 @@ INHERITED = {
         "_apply_transform _inv_apply_transform _apply _buffers _modules _save_to_state_dict _load_from_state_dict"
     ),
     BatchEnv: "_env _make_specs _set_seed",
+    Playback: "_reset _step _set_seed",
     Pipeline: ("_inv_call _reset _reset_on_native_autoreset _rebuild_up_to _check_batched_worker_compat"),
     CastEnv: "_step _reset _make_input_spec _reset_proc_data _simple_done _complete_done",
     LocalCollector: (

@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from .. import _upstream
@@ -21,6 +21,13 @@ from .snapshot import Reader, Snapshot
 def needs_a_copy(policy: Any) -> bool:
     """Whether `policy` or its code leads to the device."""
     return graph.reaches(policy, is_of_the_device) or code_mentions_mps(policy)
+
+
+def copy_for_the_cpu(value: Any) -> Any:
+    """A copy of `value` on the CPU, with modules and tensors of its own. Anything else, such as a lock, is shared."""
+    snapshot = _TensorReader({}, {}).read(value)
+    snapshot.memory = {key: values.copy() for key, values in snapshot.memory.items()}  # Some is the program's own.
+    return write({}, snapshot, Snapshot())
 
 
 class ThreadCopy:
@@ -69,6 +76,11 @@ class _ThreadReader(Reader):
         if cls is types.FunctionType:
             return not all(map(self.shares, group))
         return issubclass(cls, nn.Parameter) or may_be_of_the_device(cls, group)
+
+
+class _TensorReader(_ThreadReader):
+    def _needs_a_copy(self, cls: type, group: list[Any]) -> bool:
+        return issubclass(cls, Tensor) or super()._needs_a_copy(cls, group)
 
 
 def _own_specs(env: EnvBase) -> dict[int, Any]:

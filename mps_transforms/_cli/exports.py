@@ -25,4 +25,5 @@ def write(program: ExportedProgram, path: Path) -> None:
     if path.suffix.lower() == ".pt2":
         torch.export.save(program, path)
     else:
-        torch.onnx.export(program, f=path, output_names=["action"], external_data=False, verbose=False)
+        names = ["action", "next_memory"] if "memory" in program.example_inputs[1] else ["action"]
+        torch.onnx.export(program, f=path, output_names=names, external_data=False, verbose=False)

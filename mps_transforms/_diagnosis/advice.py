@@ -8,7 +8,7 @@ from typing import Any
 from tensordict.nn import ProbabilisticTensorDictModule
 from torchrl.modules import TanhNormal
 
-from .preserve import walk
+from .._acting.preserve import walk
 from .report import Finding
 
 

@@ -10,13 +10,13 @@ from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.envs import DeviceCastTransform
 
 from .. import _upstream
+from .._acting.preserve import preserved
 from .._buffers.ready import Ready
 from .._transfer.layers import flatten
 from .._transfer.paths import Path, key_of
 from .._transfer.tensors import MAX_ELEMENTS, NARROW
 from .._transfer.trees import tensor_leaves
 from .._transforms.casts import DeviceCast
-from .preserve import preserved
 from .report import SEE_TRACEBACK, Finding, listed
 
 

@@ -13,6 +13,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
+from .._acting.preserve import close, preserved, preserved_env, preserved_random_state
 from .._builder.simulator import is_misplaced, make_env
 from .._lean.plan import describe, plan
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
@@ -24,7 +25,6 @@ from .advice import advise
 from .buffer_checks import check_buffer
 from .env_checks import failure, try_env
 from .policy_checks import check_policy
-from .preserve import close, preserved, preserved_env, preserved_random_state
 from .reasons import Call, Move, Write, reason_for
 from .report import Finding, Report, listed
 

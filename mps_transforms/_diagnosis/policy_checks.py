@@ -17,6 +17,7 @@ from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from .. import _upstream
+from .._acting.preserve import tensors_and_specs, walk
 from .._builder.policy_inputs import input_keys, missed_inputs, missing_inputs
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
@@ -26,7 +27,6 @@ from .._transfer.trees import spec_keys, spec_leaves, tensor_leaves
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .kernels import REFUSALS, Refusal, operators_without_mps_kernel, repair_without_kernel
 from .observer import Observer, without_autograd
-from .preserve import tensors_and_specs, walk
 from .report import SEE_TRACEBACK, Finding, listed
 
 _NAMED = 4

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl import envs
 from torchrl.envs import DeviceCastTransform, EnvBase, Transform
 
+from .._acting.preserve import tensors_and_specs, walk
 from .._builder.ordering import narrows
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
@@ -22,7 +23,6 @@ from .._transforms.casts import DeviceCast
 from .._transforms.images import image_keys
 from .._transforms.key_use import NORMALISERS
 from .._transforms.norm import OUTLIER, ObservationNorm
-from .preserve import tensors_and_specs, walk
 from .report import Finding, listed
 
 Stack = dict[str, Transform]

@@ -1,31 +1,32 @@
-"""`export_policy`: from raw observations to the action, as one `ExportedProgram`."""
+"""`export_policy`: from raw observations to the action, as one `ExportedProgram` that has been checked by running."""
 
 from __future__ import annotations
 
-import keyword
-import re
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
-from torchrl.data import Bounded
+from torch.export import ExportedProgram
 from torchrl.envs import EnvBase, set_exploration_type
 from torchrl.envs.utils import ExplorationType
+from torchrl.modules import set_recurrent_mode
 
 from .. import _upstream
-from .._acting.thread_copy import ThreadCopy
-from .._builder.policy_inputs import input_keys, missing_inputs
+from .._acting.preserve import preserved, preserved_random_state
+from .._acting.thread_copy import copy_for_the_cpu
 from .._transfer.layers import host_of
-from .._transfer.paths import path_of
-from .._transfer.tensors import NARROW, narrow
-from .._transfer.trees import spec_keys
-from .._transforms.casts import DeviceCast
-from .any_batch import take_one_or_a_batch
-from .front import Front, check_has_no_memory, front_of
-
-_EXAMPLES = 3
+from .._transfer.paths import is_under
+from .blame import blame, name_of_policy, refuse_own_memory
+from .cells import make_cells_traceable
+from .check import Difference, difference_of_program, difference_of_step, observations_at
+from .front import Front, front_of, hides_its_keys, name_of, refuse
+from .own_state import OwnState, skip_ahead
+from .playback import Recording, record
+from .program import inputs_that_matter, trace
+from .step import Slot, Step, refuse_untraceable
 
 
 def export_policy(env: EnvBase, policy: Any) -> ExportedProgram:
@@ -35,90 +36,105 @@ def export_policy(env: EnvBase, policy: Any) -> ExportedProgram:
     `_`, which also stands for any sign that an argument can't have, and a key such as `"0"` becomes `key_0`. It gives
     the deterministic action as the simulator's spec has it, within its bounds; several come as a dict.
 
+    If the action depends on a recurrent module, an `InitTracker`, a `TensorDictPrimer` or a `CatFrames`, the program
+    also takes `memory=` and returns `(action, memory)`. The memory is one float32 vector for each env, and zeros start
+    an episode. Its size is `program.example_inputs[1]["memory"].shape[-1]`.
+
     Args:
-        env: The env that the policy was trained on, or one that follows its statistics.
+        env: The env that the policy was trained on, or one that follows its statistics. It is not stepped.
         policy: As for `env.rollout`. It is copied, and stays where it is.
 
     Returns:
         What `torch.export.save` and `torch.onnx.export` take. Loading it needs only PyTorch.
 
     Raises:
-        ValueError: The policy, or a transform that it depends on, has a memory. The message names it.
+        ValueError: The program would act differently than the policy does in the env, or Gymnasium's
+            `NormalizeObservation` lies under the env. The message names the part and the repair.
     """
     if not isinstance(env, EnvBase) or not callable(policy):
         raise TypeError("export_policy takes an env and then a policy: export_policy(env, policy).")
-    env = host_of(env)
     for part in policy.modules() if isinstance(policy, nn.Module) else ():
-        if hasattr(part, "make_tensordict_primer") and not part.__module__.endswith("exploration"):
-            raise ValueError(f"{type(part).__name__} can't be exported: it has a memory. Export a policy without one.")
         if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise ValueError(f"{type(part).__name__} has no weights yet. Run the policy once, or load its state.")
-    acting = _upstream.as_policy(ThreadCopy().read(policy)(), env)
-    found = input_keys(acting, env)
-    read = spec_keys(env.observation_spec) if found is None else [key for key in found if key in acting.in_keys]
-    program = _Program(front_of(env, read + missing_inputs(acting, found)), acting).eval().requires_grad_(False)
-
-    examples = {name: narrow(program.front.observations[key].zero([_EXAMPLES])) for key, name in program.names.items()}
-    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), torch.random.fork_rng(devices=[]):
-        program.observed(examples, check=True)
-        # The shapes go under the name of `forward`'s `**observations`, so that a key may be called "observations" too.
-        shapes = {"observations": {name: {0: Dim.AUTO} for name in examples}}
-        exported = torch.export.export(program, (), examples, dynamic_shapes=shapes, strict=False)
-    return take_one_or_a_batch(exported)
-
-
-class _Program(nn.Module):
-    def __init__(self, front: Front, policy: Any) -> None:
-        super().__init__()
-        self.front, self.policy = front, policy
-        self.parts = nn.ModuleList(
-            each for each in (*front.transforms, *front.inverses) if not isinstance(each, DeviceCast)
+    env = host_of(env)
+    deterministic = set_exploration_type(ExplorationType.DETERMINISTIC)
+    with preserved_random_state(), torch.no_grad(), deterministic, set_recurrent_mode(False):
+        torch.default_generator.manual_seed(0)  # The check meets the same observations each time.
+        front = front_of(env, policy)
+        real_policy, traced_policy = _copy_of(policy, env), _copy_of(policy, env)
+        make_cells_traceable(traced_policy)
+        with preserved(real_policy, front.copies()):  # A copy shares a list such as a log with the user's object.
+            front, recording = record(front, real_policy)
+            program = _checked_program(front, Step(front, traced_policy), recording)
+    if recording.simulator_steps > 1:
+        message = (
+            "The env repeats each action for %d steps, and the exported program doesn't. Repeat it where that runs."
         )
-        self.names = {key: _name_of(key) for key in spec_keys(front.observations)}
-        if len(set(self.names.values())) < len(self.names) or not self.names:
-            raise ValueError(f"The observations {list(self.names)} must have names of their own. Rename one of them.")
-
-    def observed(self, observations: dict[str, Tensor], check: bool = False) -> TensorDictBase:
-        """What the policy gets, with one dimension for the batch."""
-        rows = {}
-        for key, name in self.names.items():
-            spec = self.front.observations[key]
-            value = observations[name].reshape(-1, *spec.shape)
-            # A sum takes any dtype, where a trace of `to` would insist on that of the example.
-            rows[key] = (value + torch.zeros(1, dtype=torch.float64)).to(spec.dtype)
-        data = TensorDict(rows, batch_size=value.shape[:1])
-        for transform in self.front.transforms:
-            if isinstance(transform, DeviceCast):
-                data = data.apply(narrow)
-                continue
-            if check:
-                check_has_no_memory(transform, data)
-            data = transform._call(data)
-        return data.apply(narrow)
-
-    def forward(self, **observations: Tensor) -> Tensor | dict[str, Tensor]:
-        data = self.observed(observations)
-        data = self.policy(data)
-        for transform in self.front.inverses:
-            data = transform._inv_call(data)
-        key, name = next(iter(self.names.items()))
-        ndim = len(self.front.observations[key].shape)
-        column = observations[name].flatten(-ndim).narrow(-1, 0, 1) if ndim else observations[name].unsqueeze(-1)
-        actions = {_name_of(key): self._action(key, data, column) for key in spec_keys(self.front.actions)}
-        return actions if len(actions) > 1 else next(iter(actions.values()))
-
-    def _action(self, key: NestedKey, data: TensorDictBase, column: Tensor) -> Tensor:
-        """Within its bounds, and with a batch dimension only if `column`, which has one number for each frame, has."""
-        spec, action = self.front.actions[key], data.get(key)
-        if isinstance(spec, Bounded):
-            low, high = (end.to(NARROW.get(end.dtype, end.dtype)) for end in spec.space)
-            action = action.to(low.dtype).maximum(low).minimum(high)
-        for _ in spec.shape[1:]:
-            column = column.unsqueeze(-1)
-        return action.reshape_as(column * torch.zeros(spec.shape) if spec.shape else column.squeeze(-1))
+        logging.getLogger("mps_transforms").warning(message, recording.simulator_steps)
+    return program
 
 
-def _name_of(key: NestedKey) -> str:
-    """`key` as an argument's name."""
-    name = re.sub(r"\W", "_", "_".join(path_of(key)))
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"key_{name}"
+def _checked_program(front: Front, step: Step, recording: Recording) -> ExportedProgram:
+    own_state = OwnState(step)
+    with preserved(step.policy, list(step.transforms)):
+        problem = _problem_of(difference_of_step, step, recording)
+        changed = own_state.changed()
+        if problem is not None:
+            blame(front, step, problem, changed)
+        for attribute in changed:  # A counter may change the action only after many steps.
+            skip_ahead(attribute)
+            if _problem_of(difference_of_step, step, recording) is not None:
+                refuse_own_memory(attribute)
+
+    left_out_before = set(step.left_out)
+    try:
+        program = trace(step, *_inputs_of(step, recording))
+    except _upstream.TRACING_ERRORS as error:
+        refuse_untraceable(name_of_policy(step.policy), error)
+    except Exception:
+        for index in step.left_out.keys() - left_out_before:  # Something has missed that transform's output.
+            refuse_untraceable(name_of(front.transforms[index]), step.left_out[index])
+        raise
+    problem = _problem_of(difference_of_program, program, step, recording)
+    if problem is not None:
+        blame(front, step, problem, changed)
+    return program
+
+
+def _problem_of(compare: Callable[..., Difference | None], *arguments: Any) -> Difference | Exception | None:
+    """The difference that `compare` finds, or the error that it raises."""
+    try:
+        return compare(*arguments)
+    except Exception as error:
+        return error
+
+
+def _inputs_of(step: Step, recording: Recording) -> tuple[list[NestedKey], dict[Slot, Tensor]]:
+    """The observations that the program takes, and an example of each tensor in its memory.
+
+    It takes those that the action depends on, and those that the policy says it reads. If the policy or one of the
+    user's transforms doesn't say what it reads, the program takes all.
+    """
+    observations = observations_at(recording, 0)
+    state = step.observe(observations, {})[1]
+    if len(observations) == 1 and not step.has_declared_state:
+        return list(observations), {}
+    needed, slots = inputs_that_matter(step, observations, state)
+    for index, key in slots:
+        if index >= 0 and step.front.transforms[index] in step.front.lacking:
+            refuse(
+                name_of_policy(step.policy),
+                f"it reads its state from {key!r}, which no TensorDictPrimer of the env carries from step to step",
+                "Add the recurrent module's make_tensordict_primer() to the env",
+            )
+    kept = [each for index, each in enumerate(step.front.transforms) if index not in step.left_out]
+    declared = getattr(step.policy, "in_keys", None)
+    if declared is None or any(map(hides_its_keys, kept)):
+        declared = list(observations)
+    keys = [key for key in observations if key in needed or any(is_under(key, each) for each in declared)]
+    return keys or list(observations)[:1], {slot: state[slot] for slot in slots}
+
+
+def _copy_of(policy: Any, env: EnvBase) -> Any:
+    copy = _upstream.as_policy(copy_for_the_cpu(policy), env)
+    return copy.eval() if isinstance(copy, nn.Module) else copy

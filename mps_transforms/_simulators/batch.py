@@ -18,6 +18,7 @@ from . import stacking
 from .block import Block, Outcome
 from .helper import Helper, pickle_call
 from .info_values import InfoPath
+from .wrapper_names import wrappers_of
 from .wrapper_stats import WrapperStats, read_stats, write_stats
 
 _HOW_TO_REACH = (
@@ -35,6 +36,7 @@ class SimulatorBatch(VectorEnv):
 
     Attributes:
         make: The function that makes one env.
+        wrappers: Those of an env's wrappers that may change its observations or actions.
         info_paths: The entries of the envs' `info` that steps and resets report. All others are dropped.
         is_edited: Whether `map_simulators` has been called. Making the envs again could then lose an edit.
     """
@@ -54,6 +56,7 @@ class SimulatorBatch(VectorEnv):
         self.info_paths: list[InfoPath] = []
         self.is_edited = False
         self.make = make
+        self.wrappers = wrappers_of(example)
         edges = [count * index // processes for index in range(processes + 1)]
         self._slices = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         self._own_block: Block | None = None

@@ -11,7 +11,7 @@ from kit import linear_policy, ready, tutorial_actor
 from tensordict.nn import TensorDictModule
 from torchrl import envs
 from torchrl.envs.utils import ExplorationType, set_exploration_type
-from torchrl.modules import MLP, GRUModule, QValueActor
+from torchrl.modules import MLP, QValueActor
 
 from mps_transforms import export_policy
 
@@ -39,14 +39,6 @@ class Squared(envs.Transform):
 
     def _reset(self, tensordict, tensordict_reset):
         return self._call(tensordict_reset)
-
-
-class Drifting(Squared):
-    calls = 0
-
-    def _apply_transform(self, value):
-        self.calls += 1
-        return value + self.calls
 
 
 def tutorial():
@@ -144,17 +136,3 @@ def test_the_transforms_of_a_batchs_members_and_of_the_action_are_applied():
     policy, raw = linear_policy(3), torch.tensor([1.0, -2, 0.5])
     action = export_policy(ready(make, halved, num_envs=2), policy).module()(observation=raw)
     torch.testing.assert_close(action, policy.module(raw.square().to(DEVICE)).detach().cpu() / 2)
-
-
-@pytest.mark.parametrize(
-    ("transform", "policy", "name"),
-    [
-        (lambda: envs.CatFrames(2, -1, ["observation"]), lambda: linear_policy(6), "CatFrames"),
-        (lambda: Drifting(["observation"], ["observation"]), lambda: linear_policy(3), "Drifting"),
-        (envs.StepCounter, lambda: TensorDictModule(torch.sin, ["step_count"], ["action"]), "StepCounter"),
-        (envs.InitTracker, lambda: GRUModule(3, 1, in_key="observation", out_key="action"), "GRUModule"),
-    ],
-)
-def test_a_memory_is_refused_by_name(transform, policy, name):
-    with pytest.raises(ValueError, match=f"{name} can't be exported"):
-        export_policy(ready("Pendulum-v1", transform()), policy())

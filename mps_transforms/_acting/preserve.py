@@ -22,8 +22,8 @@ from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.object_graph import MEMBERS, base_of, entries, fill, methods_of, variables_of
 from .._transfer.layers import layers
+from .object_graph import MEMBERS, base_of, entries, fill, methods_of, variables_of
 
 
 def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
