@@ -44,7 +44,7 @@ def blame(front: Front, step: Step, problem: Difference | Exception, changed: li
             refuse_own_memory(attribute)
 
     name = " or ".join(name_of(front.transforms[index]) for index in suspects) or name_of_policy(step.policy)
-    if wrong in step.left_out:
+    if wrong is not None and wrong in step.left_out:
         cause = "it needs more than one observation, such as a reward or a memory of earlier steps"
         refuse(name, f"{cause}. On one observation it raises {step.left_out[wrong]!r:.200}", _DECLARE_IT)
     if isinstance(problem, Exception) and not suspects:

@@ -16,7 +16,8 @@ from torchrl.modules import GRUModule, LSTMModule
 
 def make_cells_traceable(policy: Any) -> None:
     """Change each `LSTMModule` and `GRUModule` in `policy`, which must be a copy."""
-    for part in list(policy.modules()) if isinstance(policy, nn.Module) else ():
+    parts: list[Any] = list(policy.modules()) if isinstance(policy, nn.Module) else []
+    for part in parts:
         if type(part).forward in (LSTMModule.forward, GRUModule.forward):
             part.make_python_based().eval()
             part.forward = types.MethodType(_one_step, part)

@@ -10,6 +10,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.export import ExportedProgram
+from torchrl.envs import TensorDictPrimer
 
 from .._transfer.paths import path_of
 from .playback import EPISODES, STEPS, Recording
@@ -91,7 +92,8 @@ def _keys_to_compare(step: Step) -> list[NestedKey]:
     A primer's keys are left out, since they may hold noise for exploration. So are log-probabilities, which rounding
     changes too much near a bound.
     """
-    primed = {key for each in step.transforms if hasattr(each, "primers") for key in each.primers.keys(True)}
+    primers = [each for each in step.front.transforms if isinstance(each, TensorDictPrimer)]
+    primed = {key for primer in primers for key in primer.primers.keys(True)}
     keys = list(step.front.actions.keys(True, True))
     keys += [*getattr(step.policy, "in_keys", ()), *getattr(step.policy, "out_keys", ())]
     return [key for key in keys if key not in primed and not path_of(key)[-1].endswith("log_prob")]

@@ -81,6 +81,8 @@ def front_of(env: EnvBase, policy: Any) -> Front:
         if isinstance(transform, NORMALISERS):
             refuse(name_of(transform), "each member of the batch has statistics of its own", "Give it to mps_ready")
     lacking = _upstream.missing_policy_transforms(env, policy)
+    if "is_init" not in getattr(policy, "in_keys", ()):  # TorchRL asks for an InitTracker whatever the policy is.
+        lacking = [each for each in lacking if not isinstance(each, envs.InitTracker)]
     return dataclasses.replace(
         front,
         transforms=(*inner_stack, *stack, *lacking, SafeDeviceCast(CPU)),
@@ -126,13 +128,13 @@ def refuse(name: str, cause: str, repair: str) -> NoReturn:
 def _bare_front(env: EnvBase) -> Front:
     simulator, stack = unwrap(env)
     check_wrappers(simulator)
-    specs = (
-        simulator.full_observation_spec,
-        simulator.full_action_spec,
-        simulator.full_reward_spec,
-        simulator.full_done_spec,
+    return Front(
+        observations=simulator.full_observation_spec.clone().to(CPU),
+        actions=simulator.full_action_spec.clone().to(CPU),
+        rewards=simulator.full_reward_spec.clone().to(CPU),
+        dones=simulator.full_done_spec.clone().to(CPU),
+        transforms=tuple(stack),
     )
-    return Front(*(each.clone().to(CPU) for each in specs), transforms=tuple(stack))
 
 
 def _copy(transform: Transform) -> Transform:

@@ -6,7 +6,8 @@ the class gets it as an argument. Every tensor has one batch dimension.
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -35,7 +36,11 @@ class Memory(Protocol):
 
 def memory_of(transform: Transform) -> Memory | None:
     """What stands for `transform` in a program, if it is a stock one with a declared state. It must be in an env."""
-    kinds = {envs.InitTracker: _FirstStep, envs.TensorDictPrimer: _Primed, envs.CatFrames: _Frames}
+    kinds: dict[type, Callable[[Any], Memory]] = {
+        envs.InitTracker: _FirstStep,
+        envs.TensorDictPrimer: _Primed,
+        envs.CatFrames: _Frames,
+    }
     kind = kinds.get(type(transform))
     return kind(transform) if kind is not None and is_stock(transform) else None
 

@@ -124,8 +124,7 @@ def _play(env: EnvBase, playback: Playback, policy: Policy | None) -> Recording:
             playback.actions.clear()
             data = env.step_mdp(env.step(data))
             actions.append(_first_env(playback.actions[0]))
-    columns = (_stacked(column).view(EPISODES, STEPS) for column in (observations, policy_data, actions))
-    return Recording(*columns, simulator_steps=len(playback.actions))
+    return Recording(_stacked(observations), _stacked(policy_data), _stacked(actions), len(playback.actions))
 
 
 def _first_env(data: TensorDictBase) -> TensorDictBase:
@@ -135,7 +134,7 @@ def _first_env(data: TensorDictBase) -> TensorDictBase:
 def _stacked(steps: list[TensorDictBase]) -> TensorDictBase:
     """The tensors that all `steps` have. A first step has none of what a step leaves for the next."""
     keys = set.intersection(*(set(step.keys(True, True)) for step in steps))
-    return torch.stack([step.select(*keys) for step in steps])
+    return torch.stack([step.select(*keys) for step in steps]).view(EPISODES, STEPS)
 
 
 def _check_may_be_left_out(front: Front, transform: Transform, error: Exception) -> None:

@@ -94,7 +94,7 @@ class Step(nn.Module):
 
     def _run(self, index: int, data: TensorDictBase, is_inverse: bool) -> TensorDictBase:
         """Run one transform on observations, or with `is_inverse` on actions."""
-        transform = self.transforms[index]
+        transform: Transform = self.transforms[index]
         if isinstance(transform, DeviceCast):
             return data if is_inverse else data.apply(narrow)
         failures = self._left_out_of_actions if is_inverse else self.left_out
