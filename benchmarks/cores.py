@@ -14,7 +14,7 @@ import psutil
 from contenders import batched, ours, stable_baselines
 from workloads import Workload
 
-from mps_transforms._simulators.cores import fast_cores
+from mps_transforms._simulators.processes import fast_cores
 
 WORKLOADS = {"64 Hoppers": Workload("Hopper-v5", envs=64), "16 Humanoids": Workload("Humanoid-v5", envs=16)}
 FRAMES = 4096

@@ -12,11 +12,11 @@ from workloads import WORKLOADS
 
 BATCHES = {"tutorial": 15, "Pong": 8, "one frame": 2000}
 PARTS = {  # A sample counts for the first whose modules are on the stack.
-    "The simulator": ("gymnasium", "mps_transforms._lean.sources"),
-    "The transforms": ("mps_transforms._lean.stack",),
-    "The policy": ("mps_transforms._lean.steps", "mps_transforms._lean.recording"),
-    "Lending the weights": ("mps_transforms._acting.loan",),
-    "Stacking and uploading the batch": ("mps_transforms._lean.columns", "mps_transforms._collector.delivery"),
+    "The simulator": ("gymnasium", "mps_transforms._collectors.lean.sources"),
+    "The transforms": ("mps_transforms._collectors.lean.stack",),
+    "The policy": ("mps_transforms._collectors.lean.steps", "mps_transforms._collectors.lean.recording"),
+    "Lending the weights": ("mps_transforms._objects.loan",),
+    "Stacking and uploading the batch": ("mps_transforms._collectors.lean.loop", "mps_transforms._collectors.delivery"),
     "The loop, and looking for edits": ("",),
 }
 

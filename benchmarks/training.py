@@ -17,7 +17,7 @@ from statistics import mean
 import psutil
 from turns import take_turns
 
-from mps_transforms._ppo.settings import chosen
+from mps_transforms._ppo.settings import merged_settings
 
 PEER = "Stable-Baselines3"
 WORKLOADS = {  # The options and the seeds.
@@ -44,10 +44,10 @@ def race(options):
     with tempfile.TemporaryDirectory() as out:
         flags = [f"--{name}={value}" for name, value in (options | {"device": "cpu", "out": out}).items()]
         commands = {
-            PEER: ["-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(chosen(options))],
+            PEER: ["-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(merged_settings(options))],
             "mps-transforms": ["-m", "mps_transforms", "ppo", *flags],
         }
-        threads = {} if chosen(options)["envs"] > 1 else {"OMP_NUM_THREADS": "1"}
+        threads = {} if merged_settings(options)["envs"] > 1 else {"OMP_NUM_THREADS": "1"}
         runs = {name: start(command, **threads) for name, command in commands.items()}
         processes = [psutil.Process(process.pid) for process in runs.values()]
         seconds = take_turns(lambda: [each.pid for each in processes if each.status() != psutil.STATUS_ZOMBIE], 0.25)

@@ -7,11 +7,11 @@ from ._old_names import register_old_modules
 
 if TYPE_CHECKING:
     from ._buffers.ready_buffer import ready_buffer
-    from ._builder.mps_ready import mps_ready
-    from ._builder.ready_env import ReadyEnv
-    from ._collector.make_collector import make_collector
+    from ._collectors.make_collector import make_collector
     from ._diagnosis.diagnose import diagnose
     from ._diagnosis.watch import watch_transfers
+    from ._envs.mps_ready import mps_ready
+    from ._envs.ready_env import ReadyEnv
     from ._export.export_policy import export_policy
     from ._ppo.load_policy import load_policy
     from ._switch.install import install
@@ -36,14 +36,14 @@ __all__ = [
 _HOMES = {
     "KeyedDeviceCast": "_transforms.casts",
     "ObservationNorm": "_transforms.norm",
-    "ReadyEnv": "_builder.ready_env",
+    "ReadyEnv": "_envs.ready_env",
     "SafeDeviceCast": "_transforms.casts",
     "diagnose": "_diagnosis.diagnose",
     "export_policy": "_export.export_policy",
     "install": "_switch.install",
     "load_policy": "_ppo.load_policy",
-    "make_collector": "_collector.make_collector",
-    "mps_ready": "_builder.mps_ready",
+    "make_collector": "_collectors.make_collector",
+    "mps_ready": "_envs.mps_ready",
     "ready_buffer": "_buffers.ready_buffer",
     "watch_transfers": "_diagnosis.watch",
     "load_ipython_extension": "_switch.notebook",

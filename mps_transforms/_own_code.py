@@ -20,12 +20,12 @@ def _standard_library_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
-# `is_the_programs` runs inside import hooks, which must not import. The first call to `sysconfig` does, so it is here.
+# `is_program_file` runs inside import hooks, which must not import. The first call to `sysconfig` does, so it is here.
 _STDLIB_FOLDERS = _standard_library_folders()
 
 
 @functools.lru_cache(maxsize=4096)
-def is_the_programs(module: str, file: str) -> bool:
+def is_program_file(module: str, file: str) -> bool:
     """Whether `file`, which holds `module`, is part of the program, and not of Python or an installed package."""
     return not (
         module.partition(".")[0] in ("torch", "tensordict", "torchrl", "mps_transforms")  # Editable ones lie anywhere.

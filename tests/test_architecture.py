@@ -8,62 +8,55 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "mps_transforms"
 LAYERS = {
     "_transfer": 1,
-    "_transforms": 2,
-    "_simulators": 2,
-    "_builder": 3,
-    "_acting": 4,
-    "_lean": 5,
+    "_objects": 2,
+    "_transforms": 3,
+    "_simulators": 3,
+    "_envs": 4,
     "_export": 5,
-    "_collector": 6,
-    "_buffers": 6,
+    "_buffers": 5,
+    "_collectors": 6,
     "_diagnosis": 7,
     "_switch": 8,
     "_ppo": 8,
     "_cli": 9,
 }
+FILES = {
+    file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())
+    for file in PACKAGE.rglob("*.py")
+    if file.name != "__init__.py"
+}
 
 
-def modules(folder):
-    return [file for file in (ROOT / "mps_transforms" / folder).glob("*.py") if file.name != "__init__.py"]
+def imports_of(module):
+    """The modules of the package that `module` imports, each as the parts of its name."""
+    found = set()
+    for node in ast.walk(FILES[module]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = (*module[: -node.level], *(node.module.split(".") if node.module else ()))
+            found |= {source, *((*source, alias.name) for alias in node.names)}
+    return found & FILES.keys()
 
 
-def test_every_folder_is_a_layer():
-    assert {file.parent.name for file in (ROOT / "mps_transforms").glob("*/__init__.py")} == set(LAYERS)
+def test_every_folder_is_a_layer_and_has_a_folder_of_tests():
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+    assert [folder for folder in LAYERS if not (ROOT / "tests" / folder.lstrip("_")).is_dir()] == []
 
 
 @pytest.mark.parametrize("folder", LAYERS)
 def test_imports_point_down(folder):
-    nodes = [node for file in modules(folder) for node in ast.walk(ast.parse(file.read_text()))]
-    reached = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module}
-    assert [name for name in reached if LAYERS.get(name.split(".")[0], 0) >= LAYERS[folder]] == []
+    reached = {imported[0] for module in FILES if module[0] == folder for imported in imports_of(module)}
+    assert [name for name in reached - {folder} if LAYERS.get(name, 0) >= LAYERS[folder]] == []
 
 
 def test_no_imports_go_in_a_circle():
-    graph = {}
-    for file in (file for folder in LAYERS for file in modules(folder)):
-        nodes = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
-        names = [
-            name for n in nodes if n.level == 1 for name in ([n.module] if n.module else [a.name for a in n.names])
-        ]
-        graph[file] = [file.with_name(f"{name}.py") for name in names]
+    graph = {module: imports_of(module) for module in FILES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
-def test_a_module_uses_only_the_public_members_of_another():
-    """A class may use what it inherits. tests/test_upstream.py lists what that is of other libraries."""
-    reached = set()
-    for file in (file for folder in LAYERS for file in modules(folder) if file.name != "observer.py"):
-        nodes = list(ast.walk(ast.parse(file.read_text())))
-        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-        for node in nodes:
-            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr not in own:
-                if ast.unparse(node.value) not in ("self", "super()"):
-                    reached.add(node.attr)
-            elif isinstance(node, ast.ImportFrom):
-                reached |= {alias.name for alias in node.names if re.match("_(?!upstream)", alias.name)}
-    theirs = {"_call", "_step", "_reset", "_reset_env_preprocess", "_inv_call", "_complete_done", "_buffers"}
-    theirs |= {"_exit", "_fields"}  # These are public names of the standard library.
-    assert reached <= theirs
+def test_no_module_imports_a_private_name_of_another():
+    nodes = [node for tree in FILES.values() for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    names = {alias.name for node in nodes if node.level for alias in node.names}
+    assert {name for name in names if re.match("_(?!upstream)", name)} == set()

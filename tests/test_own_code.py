@@ -39,4 +39,4 @@ def test_a_standard_library_that_sysconfig_does_not_know_is_not_the_programs(tmp
 
 @pytest.mark.parametrize("folder", [sysconfig.get_path("stdlib"), LOADED_FROM], ids=["reported", "loaded"])
 def test_a_folder_whose_name_only_starts_like_the_standard_librarys_is_the_programs(folder):
-    assert _own_code.is_the_programs("train", os.path.join(f"{folder}-projects", "train.py"))
+    assert _own_code.is_program_file("train", os.path.join(f"{folder}-projects", "train.py"))

@@ -33,6 +33,7 @@ from torchrl.modules import MLP
 import mps_transforms
 from mps_transforms import ObservationNorm, load_policy, make_collector, mps_ready
 from mps_transforms._cli.main import main
+from mps_transforms._old_names import MOVED
 from mps_transforms._ppo import metrics
 from mps_transforms._ppo.training import Training
 
@@ -274,6 +275,17 @@ def test_pickled_transforms_open_whole(version):
     ] * 2
     env = mps_ready("Pendulum-v1", saved["given"], device=DEVICE)
     assert env.rollout(2)["observation"].shape == (2, 3)
+
+
+def test_every_old_name_leads_to_a_class_or_a_function():
+    for module, members in MOVED.items():
+        for name in members:
+            assert callable(pickle.loads(f"cmps_transforms.{module}\n{name}\n.".encode()))
+
+
+@pytest.mark.parametrize("name", ["KeyedDeviceCast", "ObservationNorm", "ReadyEnv", "SafeDeviceCast"])
+def test_a_pickle_names_a_public_class_by_its_public_name(name):
+    assert pickle.dumps(getattr(mps_transforms, name), protocol=0).startswith(f"cmps_transforms\n{name}\n".encode())
 
 
 def test_pickled_running_statistics_keep_their_counts_and_their_sharing():

@@ -13,7 +13,7 @@ from torchrl import envs
 from torchrl.data import Categorical, Composite, Unbounded
 
 from mps_transforms import KeyedDeviceCast, ObservationNorm, SafeDeviceCast, mps_ready
-from mps_transforms._builder.ordering import arrange
+from mps_transforms._envs.ordering import arrange
 
 quick = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 

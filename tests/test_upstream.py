@@ -13,6 +13,7 @@ import pytest
 import torch
 from device import CPU, DEVICE, START_METHOD
 from kit import Wide
+from private_names import NAMED_IN_SOURCE, PRIVATE_NAMES
 from tensordict import TensorDict
 from torchrl import envs
 from torchrl.checkpoint import Checkpoint
@@ -20,38 +21,9 @@ from torchrl.collectors import BaseCollector, Collector, MultiCollector
 from torchrl.data import Bounded, ReplayBuffer
 from torchrl.modules import LSTMModule, RandomPolicy
 
-from mps_transforms import ObservationNorm, _upstream
-from mps_transforms._buffers.ready import Ready
-from mps_transforms._builder.pipeline import Pipeline
-from mps_transforms._builder.stepping import CastEnv
-from mps_transforms._collector.on_ray import RayWorkers
-from mps_transforms._collector.processes import SyncWorkers
-from mps_transforms._collector.single import LocalCollector
+from mps_transforms import _upstream
 from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
-from mps_transforms._export.playback import Playback
-from mps_transforms._simulators.batch_env import BatchEnv
-from mps_transforms._switch.background import _FollowingEvaluator
-from mps_transforms._transforms.casts import DeviceCast
 
-# The private names that each subclass overrides, calls or sets. An override of a name that is gone would never run.
-INHERITED = {
-    DeviceCast: "_call _step _reset _inv_call _reset_env_preprocess _reset_on_native_autoreset",
-    ObservationNorm: (
-        "_apply_transform _inv_apply_transform _apply _buffers _modules _save_to_state_dict _load_from_state_dict"
-    ),
-    BatchEnv: "_env _make_specs _set_seed",
-    Playback: "_reset _step _set_seed",
-    Pipeline: ("_inv_call _reset _reset_on_native_autoreset _rebuild_up_to _check_batched_worker_compat"),
-    CastEnv: "_step _reset _make_input_spec _reset_proc_data _simple_done _complete_done",
-    LocalCollector: (
-        "_frames _iter _ignore_rb _carrier _final_rollout _use_buffers _traj_pool _wrapped_policy _policy_output_keys "
-        "_should_use_random_frames _maybe_set_truncated _record_stepped_frames _weight_update_lock"
-    ),
-    SyncWorkers: "_frames _iter _traj_pool",
-    Ready: "_sample _transform",
-    _FollowingEvaluator: "_prepare_weights_dict",
-    RayWorkers: "_weight_sync_initialized",
-}
 PACKAGE = Path(_upstream.__file__).parent
 
 
@@ -70,36 +42,65 @@ def upstream_names(ours):
     return {name for names in (*assigned, *map(dir, bases)) for name in names}
 
 
-def private_attributes(tree):
-    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute | ast.FunctionDef)]
-    names = {node.attr if isinstance(node, ast.Attribute) else node.name for node in nodes}
-    return {name for name in names if name.startswith("_") and not name.endswith("__")}
+def is_private(name):
+    return isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name) is not None
 
 
-@pytest.mark.parametrize("ours", INHERITED)
-def test_every_inherited_name_exists_upstream(ours):
-    assert set(INHERITED[ours].split()) - upstream_names(ours) == set()
+def attributes_in(tree):
+    """The private attributes that `tree` uses, also by their name in a call of `getattr` or of a hook."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            names.add(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "Hook", "overriding"):
+            names |= {argument.value for argument in node.args[1:2] if isinstance(argument, ast.Constant)}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names |= {*node.module.split("."), *(alias.name for alias in node.names)}
+    return set(filter(is_private, names))
 
 
-def test_no_other_private_name_of_theirs_is_used_or_shadowed():
-    used, defined, inherited = set(), set(), set()
+def members_defined_in(tree):
+    """The private methods and attributes that the classes in `tree` give to themselves."""
+    names = set()
+    for node in (node for cls in ast.walk(tree) if isinstance(cls, ast.ClassDef) for node in ast.walk(cls)):
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):  # `vars(self)["_name"] = 1`
+            names.add(getattr(node.slice, "value", None))
+        elif isinstance(node, ast.keyword):  # `vars(self).update(_name=1)`
+            names.add(node.arg)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            names.add(node.attr)
+    return set(filter(is_private, names))
+
+
+@pytest.mark.usefixtures("start_method")
+@pytest.mark.parametrize("owner", PRIVATE_NAMES)
+def test_a_live_object_has_each_private_name_that_the_package_uses(owner):
+    make, names = PRIVATE_NAMES[owner]
+    live = make()
+    assert [name for name in names.split() if not hasattr(live, name)] == []
+
+
+@pytest.mark.parametrize("module", NAMED_IN_SOURCE)
+def test_a_private_name_that_few_objects_have_is_in_the_source(module):
+    source = inspect.getsource(importlib.import_module(module))
+    assert [name for name in NAMED_IN_SOURCE[module].split() if not re.search(rf"\b{name}\b", source)] == []
+
+
+def test_the_package_uses_or_shadows_no_private_name_that_the_table_lacks():
+    used, ours, inherited = set(), set(), set()
     for file in PACKAGE.rglob("*.py"):
-        if file.name in ("_upstream.py", "observer.py", "__main__.py"):
-            continue
         tree = ast.parse(file.read_text())
-        module = importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
-        used |= private_attributes(tree)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef):
-                inherited |= private_attributes(node) & upstream_names(getattr(module, node.name))
-            elif isinstance(node, ast.FunctionDef | ast.keyword):
-                defined.add(node.arg if isinstance(node, ast.keyword) else node.name)
-            elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
-                defined.add(node.id if isinstance(node, ast.Name) else node.attr)
-            elif isinstance(node, ast.ImportFrom) and not node.level and node.module != "__future__":
-                assert "._" not in ".".join([node.module, *(alias.name for alias in node.names)]), file
-    of_the_standard_library = {"_exit", "_fields"}
-    assert (used - defined | inherited) - set(" ".join(INHERITED.values()).split()) - of_the_standard_library == set()
+        used |= attributes_in(tree)
+        ours |= members_defined_in(tree)
+        for node in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+            module = importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
+            inherited |= (attributes_in(node) | members_defined_in(node)) & upstream_names(getattr(module, node.name))
+    listed = " ".join([*(names for _, names in PRIVATE_NAMES.values()), *NAMED_IN_SOURCE.values()]).split()
+    assert {name for name in (used - ours) | inherited if name not in listed and "mps_" not in name} == set()
 
 
 def test_a_module_reads_its_device_through_the_function_that_oncpu_watches():

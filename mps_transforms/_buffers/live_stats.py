@@ -11,7 +11,7 @@ from torchrl import envs
 from torchrl.envs import EnvBase, Transform
 
 from .. import _upstream
-from .._builder.adoption import duplicate
+from .._envs.adoption import duplicate
 from .._transfer.layers import unwrap
 from .._transfer.tensors import conform
 from .._transforms.key_use import NORMALISERS, KeyUse, use_of

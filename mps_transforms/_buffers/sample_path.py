@@ -3,21 +3,64 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torchrl.envs import DeviceCastTransform, Transform
 
 from .. import _upstream
-from .._acting.loan import uses_device
-from .._acting.mentions import code_mentions_mps
+from .._objects.loan import uses_device
+from .._objects.mentions import code_mentions_mps
 from .._transfer.devices import CPU, available_device, resolve_device
-from .._transfer.pytrees import accelerator_of, sent, tensors_in
-from .._transfer.tensors import keep_until_wait
+from .._transfer.tensors import conform, keep_until_wait
+from .._transfer.trees import accelerator_of, tensors_in, uploaded
 from .._transfer.users_code import is_users
 from .._transforms.casts import DeviceCast, SafeDeviceCast
-from .edits import Edits
 from .live_stats import LiveStats
+
+# Edits in place to frames on the device, which a storage on the device would have seen for itself.
+
+
+class _Pair(NamedTuple):
+    held: Tensor  # The program's, on the device.
+    stored: Tensor
+    version: int | None
+    is_view: bool
+
+
+class Edits:
+    """Pairs each tensor that the program may still edit with the stored one on the CPU that it stands for."""
+
+    def __init__(self) -> None:
+        self._pairs: list[_Pair] = []
+
+    def watch(self, held: Any, stored: Any, are_views: bool = True) -> None:
+        """Take two trees of one structure. With `are_views`, `stored` is part of a storage's own tensors."""
+        pairs = zip(tensors_in(held), tensors_in(stored), strict=True)
+        self._pairs += [
+            _Pair(one, other, _upstream.version(one), are_views) for one, other in pairs if one is not other
+        ]
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Bring down what has been edited, and let go of what the program no longer holds."""
+        for pair in self._pairs:
+            if _upstream.version(pair.held) != pair.version:
+                pair.stored.copy_(conform(pair.held, pair.stored.dtype, CPU))
+        loose = [(weakref.ref(pair.held), pair.stored, pair.is_view) for pair in self._pairs]
+        self._pairs, pair = [], None  # type: ignore[assignment]
+        for reference, stored, is_view in loose:
+            if (held := reference()) is not None:
+                self._pairs.append(_Pair(held, stored, _upstream.version(held), is_view))
+
+    def forget_views(self) -> None:
+        """A write may put other frames in their place."""
+        self._pairs = [pair for pair in self._pairs if not pair.is_view]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
 
 
 class SamplePath:
@@ -89,14 +132,14 @@ class SamplePath:
             start = start or self.device
         if not late:
             data = self._normalised(data)
-            return (data, info) if (end := self.device or start) is None else sent((data, info), end)
-        data = sent(data, start or CPU)
+            return (data, info) if (end := self.device or start) is None else uploaded((data, info), end)
+        data = uploaded(data, start or CPU)
         if start is None and torch.backends.mps.is_available():
             keep_until_wait(tensors_in(data))  # The user's `to(..., non_blocking=True)` doesn't.
         data = self._normalised(_upstream.transform_sample(late, data))
         if self.device is not None:
-            return sent((data, info), self.device)
-        return data, sent(info, accelerator_of(data) or CPU)
+            return uploaded((data, info), self.device)
+        return data, uploaded(info, accelerator_of(data) or CPU)
 
     def _normalised(self, data: Any) -> Any:
         return data if self.live_stats is None else self.live_stats.normalise(data)

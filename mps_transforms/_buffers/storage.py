@@ -9,7 +9,7 @@ from tensordict import is_tensor_collection
 
 from .. import _upstream
 from .._transfer.devices import CPU, is_accelerator, resolve_device
-from .._transfer.pytrees import accelerator_of, brought_down
+from .._transfer.trees import accelerator_of, downloaded
 
 
 def stored_on(buffer: Any) -> torch.device | None:
@@ -23,7 +23,7 @@ def stored_on(buffer: Any) -> torch.device | None:
     return found or getattr(getattr(buffer, "sample_path", None), "declared", None)
 
 
-def follows_its_data(buffer: Any) -> bool:
+def stores_on_datas_device(buffer: Any) -> bool:
     """Whether stock TorchRL would keep frames on whichever device they come from."""
     return named_device(buffer) is None
 
@@ -34,11 +34,11 @@ def bring_down(buffer: Any) -> None:
         bring_down(member)
     storage = buffer.storage
     if named_device(buffer) != CPU and (contents := _upstream.contents(storage)) is not None:
-        _upstream.set_contents(storage, brought_down(contents))
-    if not follows_its_data(buffer):
+        _upstream.set_contents(storage, downloaded(contents))
+    if not stores_on_datas_device(buffer):
         storage.device = CPU
     for part in (storage, buffer.writer, buffer.sampler):
-        vars(part).update(brought_down({name: each for name, each in vars(part).items() if torch.is_tensor(each)}))
+        vars(part).update(downloaded({name: each for name, each in vars(part).items() if torch.is_tensor(each)}))
     _upstream.pin_no_memory(buffer)
 
 

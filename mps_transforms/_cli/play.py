@@ -7,9 +7,9 @@ import contextlib
 from pathlib import Path
 
 from .._export.export_policy import export_policy
-from .._ppo.checkpoint import BEST
 from .._ppo.evaluation import EPISODES, episodes_of, summary
 from .._ppo.load_policy import read_run, restore
+from .._ppo.run_folder import BEST
 from .._ppo.settings import Settings
 from . import exports
 from .arguments import count, seed

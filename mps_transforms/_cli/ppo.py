@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import importlib.util
 import shlex
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +17,63 @@ import torch
 from .._ppo.evaluation import EPISODES, episodes_of, summary
 from .._ppo.load_policy import restore
 from .._ppo.run_folder import RunFolder
-from .._ppo.settings import PRESETS, Settings, chosen, find_env
+from .._ppo.settings import PRESETS, Settings, find_env, merged_settings
 from .._ppo.tasks import find_module
 from .._ppo.training import Training
 from .._transfer.devices import resolve_device
-from . import loggers
 from .arguments import EnvArguments, Widths, count, fraction, processes, seed
 from .machine import describe
+
+# Sends a run's metrics to one of TorchRL's loggers.
+
+
+NAMES = ("none", "tensorboard", "wandb")
+
+
+def check(name: str) -> None:
+    """Refuse a logger whose package is missing."""
+    if name != "none" and importlib.util.find_spec(name) is None:
+        raise ImportError(f"--logger {name} needs its package. Run: pip install {name}. Or pass --logger none.")
+
+
+@contextlib.contextmanager
+def opened(settings: Settings, folder: Path, frames: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A function that logs a row of the metrics, for a run that has `frames` behind it. The files go in `folder`."""
+    if settings.logger == "none":
+        yield lambda row: None
+        return
+    with _tensorboard(folder, frames) if settings.logger == "tensorboard" else _wandb(settings, folder) as logger:
+
+        def log(row: dict[str, Any]) -> None:
+            figures = {name: value for name, value in row.items() if name != "frames" and value is not None}
+            logger.log_metrics(figures, step=row["frames"])
+
+        yield log
+
+
+@contextlib.contextmanager
+def _tensorboard(folder: Path, frames: int) -> Iterator[Any]:
+    from torchrl.record.loggers import TensorboardLogger
+
+    logger = TensorboardLogger("tensorboard", str(folder))
+    logger.experiment.close()
+    logger.experiment.purge_step = frames + 1  # It reopens with this, and hides what a replaced run had logged.
+    with logger.experiment:
+        yield logger
+
+
+@contextlib.contextmanager
+def _wandb(settings: Settings, folder: Path) -> Iterator[Any]:
+    from torchrl.record.loggers import WandbLogger
+    from wandb.errors import Error
+
+    options = {"save_dir": str(folder), "config": dataclasses.asdict(settings), "log_env_packages": False}
+    try:
+        logger = WandbLogger(f"{settings.env} {folder.name}", **options)
+    except Error as error:
+        raise RuntimeError(f"wandb can't start: {error} Run wandb login, or set WANDB_MODE=offline.") from error
+    with logger.experiment:
+        yield logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="mps, cuda or cpu (default: the first of these that is here)")
     add("--seed", metavar="S", type=seed, help="default: 0")
     add("--out", metavar="DIR", type=Path, help="where the run is saved (default: runs/ppo, runs/ppo-2, ...)")
-    add("--logger", choices=loggers.NAMES, help="also send the metrics there")
+    add("--logger", choices=NAMES, help="also send the metrics there")
     add("--eval-every", metavar="N", type=count(0), help="evaluate every N frames, and keep the best checkpoint")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--resume", action="store_true", help="continue the run in --out, or the latest one")
@@ -67,8 +120,8 @@ def run(args: argparse.Namespace) -> int:
     }
     with RunFolder(args.out, resume=args.resume, overwrite=args.overwrite) as folder:
         saved = folder.load() if args.resume else None
-        options = chosen(given, saved and saved["settings"])
-        loggers.check((settings := Settings(**options)).logger)
+        options = merged_settings(given, saved and saved["settings"])
+        check((settings := Settings(**options)).logger)
         if saved:
             find_env(options, args.env, folder.path)
         else:
@@ -96,7 +149,7 @@ def _train(training: Training, device: torch.device, folder: RunFolder) -> None:
     is_saved = False
     try:
         folder.claim()
-        with loggers.opened(settings, folder.path, training.frames) as log:
+        with opened(settings, folder.path, training.frames) as log:
             print(f"Training {settings.env} on {describe(device)}, saving to {folder.path}", flush=True)
             if training.frames or not folder.checkpoint.exists():  # A run that is replaced stays for one more batch.
                 is_saved = True

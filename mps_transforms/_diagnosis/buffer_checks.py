@@ -10,8 +10,8 @@ from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.envs import DeviceCastTransform
 
 from .. import _upstream
-from .._acting.preserve import preserved
-from .._buffers.ready import Ready
+from .._buffers.ready_buffer import Ready
+from .._objects.preserve import preserved
 from .._transfer.layers import flatten
 from .._transfer.paths import Path, key_of
 from .._transfer.tensors import MAX_ELEMENTS, NARROW

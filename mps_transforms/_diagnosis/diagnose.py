@@ -13,18 +13,17 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._acting.preserve import close, preserved, preserved_env, preserved_random_state
-from .._builder.simulator import is_misplaced, make_env
-from .._lean.plan import describe, plan
+from .._collectors.lean.plan import describe, plan
+from .._envs.simulator import computes_on_cpu_but_reports_device, make_env
+from .._objects.preserve import close, preserved, preserved_env, preserved_random_state
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
-from .._transfer.layers import StandIn
+from .._transfer.layers import EnvProxy
 from .._transfer.specs import wide_keys
 from .._transforms.casts import DeviceCast
 from . import stack_checks
-from .advice import advise
 from .buffer_checks import check_buffer
 from .env_checks import failure, try_env
-from .policy_checks import check_policy
+from .policy_checks import advise, check_policy
 from .reasons import Call, Move, Write, reason_for
 from .report import Finding, Report, listed
 
@@ -65,7 +64,7 @@ def diagnose(
         path, switch = "", list[str]()
         try:
             given = _build(env, undo)
-            built = given.bridge if isinstance(given, StandIn) else given
+            built = given.bridge if isinstance(given, EnvProxy) else given
             data = _check_env(built, name == "mps", ready, findings, undo)
         except Exception as error:
             findings.append(failure("build" if built is None else "start", error, ready))
@@ -106,7 +105,7 @@ def _build(source: Any, undo: contextlib.ExitStack) -> EnvBase:
     """As `make_env`, which would mend a function's float64 simulator."""
     is_function = callable(source) and not isinstance(source, EnvBase | Transform)
     made = source() if is_function else source
-    env = made if isinstance(made, StandIn) else make_env(made)
+    env = made if isinstance(made, EnvProxy) else make_env(made)
     if is_function or isinstance(source, str):
         undo.callback(close, env)
     return env
@@ -117,7 +116,7 @@ def _check_env(
 ) -> TensorDictBase | None:
     """Add to `findings`, and return the data of a reset if there is any."""
     simulator, stack = stack_checks.take_apart(env)
-    if for_mps and is_misplaced(simulator):
+    if for_mps and computes_on_cpu_but_reports_device(simulator):
         batched = isinstance(simulator, BatchedEnvBase)
         cause = (
             "Its members can't share device tensors, and MPS fails after a fork."

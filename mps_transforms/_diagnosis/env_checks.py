@@ -11,8 +11,7 @@ from torch import Tensor
 from torchrl.data import Bounded, NonTensor, TensorSpec
 from torchrl.envs import Compose, EnvBase, Transform
 
-from .._transfer.device_errors import device_fault
-from .._transfer.devices import why_no_mps
+from .._transfer.devices import device_fault, why_no_mps
 from .._transfer.paths import key_of
 from .._transfer.specs import wide_keys
 from .._transfer.tensors import NARROW

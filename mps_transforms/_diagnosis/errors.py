@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -11,12 +12,54 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
-from .._own_code import is_the_programs
-from .._transfer.device_errors import device_fault
+from .._own_code import is_program_file
+from .._transfer.devices import device_fault
 from .kernels import REFUSALS, REPAIR_WITHOUT_KERNEL
 from .policy_checks import check_policy
-from .renamed import new_name
 from .report import Finding
+
+# The names that TorchRL has removed, and what it has in their place.
+
+
+NEW_NAMES = {
+    "SyncDataCollector": "collectors.Collector",
+    "aSyncDataCollector": "collectors.AsyncCollector",
+    "MultiSyncDataCollector": "collectors.MultiSyncCollector",
+    "MultiaSyncDataCollector": "collectors.MultiAsyncCollector",
+    "DataCollectorBase": "collectors.BaseCollector",
+    "DistributedDataCollector": "collectors.distributed.DistributedCollector",
+    "DistributedSyncDataCollector": "collectors.distributed.DistributedSyncCollector",
+    "RPCDataCollector": "collectors.distributed.RPCCollector",
+    "BinaryDiscreteTensorSpec": "data.Binary",
+    "BoundedTensorSpec": "data.Bounded",
+    "CompositeSpec": "data.Composite",
+    "DiscreteTensorSpec": "data.Categorical",
+    "LazyStackedCompositeSpec": "data.StackedComposite",
+    "LazyStackedTensorSpec": "data.Stacked",
+    "MultiDiscreteTensorSpec": "data.MultiCategorical",
+    "MultiOneHotDiscreteTensorSpec": "data.MultiOneHot",
+    "NonTensorSpec": "data.NonTensor",
+    "OneHotDiscreteTensorSpec": "data.OneHot",
+    "UnboundedContinuousTensorSpec": "data.UnboundedContinuous",
+    "UnboundedDiscreteTensorSpec": "data.UnboundedDiscrete",
+    "exploration_mode": "envs.exploration_type",
+    "set_exploration_mode": "envs.set_exploration_type",
+    "RandomPolicy": "modules.RandomPolicy",
+    "LSTMNet": "modules.LSTMModule",
+    "LogReward": "trainers.LogScalar",
+    "Recorder": "trainers.LogValidationReward",
+}
+_MISSING = re.compile(r"cannot import name '(\w+)' from 'torchrl\b|module 'torchrl\b[\w.]*' has no attribute '(\w+)'")
+
+
+def new_name(error: Exception) -> tuple[str, str] | None:
+    """The cause and the repair, if `error` is about a name that TorchRL has removed."""
+    found = _MISSING.match(str(error)) if isinstance(error, ImportError | AttributeError) else None
+    if found is None or (old := found[1] or found[2]) not in NEW_NAMES:
+        return None
+    module, _, name = f"torchrl.{NEW_NAMES[old]}".rpartition(".")
+    return f"TorchRL no longer has {old} there. Its place is taken by {module}.{name}.", f"from {module} import {name}"
+
 
 _HEADING = "mps-transforms found the likely cause:"
 _KNOWN = {  # For each kind of fault, the cause and the repair.
@@ -69,7 +112,7 @@ def _in_the_policy(error: Exception) -> Iterator[Finding]:
 def _users_line(error: Exception) -> str:
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     own = [
-        each for each in frames if is_the_programs(each[0].f_globals.get("__name__", ""), each[0].f_code.co_filename)
+        each for each in frames if is_program_file(each[0].f_globals.get("__name__", ""), each[0].f_code.co_filename)
     ]
     places = (f"{_file_or_cell(frame.f_code.co_filename)}:{line}" for frame, line in reversed(own or frames))
     return next(places, "the program")

@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
+from torchrl.modules import TanhNormal
 
 from .. import _upstream
-from .._acting.preserve import tensors_and_specs, walk
-from .._builder.policy_inputs import input_keys, missed_inputs, missing_inputs
+from .._envs.policy_inputs import input_keys, missed_inputs, missing_inputs
+from .._objects.preserve import tensors_and_specs, walk
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
 from .._transfer.paths import is_under, key_of
@@ -28,6 +30,21 @@ from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .kernels import REFUSALS, Refusal, operators_without_mps_kernel, repair_without_kernel
 from .observer import Observer, without_autograd
 from .report import SEE_TRACEBACK, Finding, listed
+
+# What works on the device, but makes a learner wait for it.
+
+
+def advise(policy: Any) -> Iterator[Finding]:
+    """Each place where `policy` makes every minibatch wait."""
+    if hasattr(TanhNormal.__init__, "__wrapped__"):  # The switch is on.
+        return
+    for name, node in walk(policy, "policy"):
+        if isinstance(node, ProbabilisticTensorDictModule) and node.distribution_class is TanhNormal:
+            cause = (
+                "TanhNormal checks its bounds on the device whenever it is built, so each minibatch waits 2 to 4 times."
+            )
+            yield Finding("waits", name, cause, "mps_transforms.install()  # They are then checked on the CPU.")
+
 
 _NAMED = 4
 

@@ -18,21 +18,28 @@ from torchrl.envs import EnvBase, EnvCreator, SerialEnv, Transform, TransformedE
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting import object_graph as graph
-from .._acting.mentions import code_mentions_mps, holds_mps, mentions_mps
-from .._buffers.ready import is_local
-from .._buffers.storage import follows_its_data, stored_on
-from .._builder.simulator import has_members_on_the_device, is_misplaced
-from .._collector.arguments import DEVICES, is_honoured, listed
+from .._buffers.ready_buffer import is_local
+from .._buffers.storage import stored_on, stores_on_datas_device
+from .._collectors.arguments import DEVICES, as_list, supports_options
+from .._envs.simulator import computes_on_cpu_but_reports_device, has_members_on_the_device
+from .._objects import graph
+from .._objects.mentions import code_mentions_mps, holds_mps, mentions_mps
 from .._transfer.devices import CPU, is_mps
-from .._transfer.layers import PUBLIC_STEPPING, StandIn, flatten, host_of, layers, own_entrances
-from .._transfer.pytrees import tensors_in
-from .._transfer.simulator_side import home_of
+from .._transfer.layers import (
+    METHODS_THAT_COLLECTORS_CALL,
+    EnvProxy,
+    cpu_env_of,
+    flatten,
+    layers,
+    overridden_step_methods,
+)
+from .._transfer.simulator_side import data_device_of
 from .._transfer.specs import wide_keys
 from .._transfer.tensors import MAX_ELEMENTS
+from .._transfer.trees import tensors_in
 from .._transfer.users_code import is_users
 
-_STEPPING = ("_step", "_reset", "read_", *PUBLIC_STEPPING)
+_STEPPING = ("_step", "_reset", "read_", *METHODS_THAT_COLLECTORS_CALL)
 
 
 class Reason(Enum):
@@ -100,10 +107,10 @@ def asked_device(source: Any) -> torch.device | None:
 
 def asks_for_mps(options: dict[str, Any]) -> bool:
     """Whether the arguments of a collector put anything on `mps`, as far as that shows without calling them."""
-    sources = listed(options.get("create_env_fn"))
+    sources = as_list(options.get("create_env_fn"))
     functions = [each for each in sources if not isinstance(each, EnvBase)]
     return (
-        any(is_mps(each) for name in DEVICES for each in listed(options.get(name)))
+        any(is_mps(each) for name in DEVICES for each in as_list(options.get(name)))
         or any(map(is_mps, map(asked_device, sources)))
         or holds_mps(options.get("policy"))
         or mentions_mps([functions, options.get("create_env_kwargs"), options.get("policy_factory")])
@@ -137,7 +144,7 @@ def _for_a_new_env(cls: type, args: tuple[Any, ...], options: dict[str, Any]) ->
 
 
 def _for_a_move(env: EnvBase) -> Reason | None:
-    if isinstance(env, StandIn):
+    if isinstance(env, EnvProxy):
         return env.reason
     if isinstance(env, TransformedEnv):
         return None if needs_the_device(env.transform) else _for_a_move(env.base_env)
@@ -159,11 +166,15 @@ def _for_a_collector(cls: type, options: dict[str, Any]) -> Reason | None:
         return None
     if issubclass(cls, Evaluator | AsyncBatchedCollector):
         return Reason.THREAD
-    envs = [each for each in listed(options.get("create_env_fn")) if isinstance(each, EnvBase)]
-    simulators = [layers(host_of(env))[-1] for env in envs]
-    if is_users(cls) or not is_honoured(cls, options):
+    envs = [each for each in as_list(options.get("create_env_fn")) if isinstance(each, EnvBase)]
+    simulators = [layers(cpu_env_of(env))[-1] for env in envs]
+    if is_users(cls) or not supports_options(cls, options):
         return None
-    if any(home_of(host_of(each)) != CPU and (is_users(type(each)) or not is_misplaced(each)) for each in simulators):
+    if any(
+        data_device_of(cpu_env_of(each)) != CPU
+        and (is_users(type(each)) or not computes_on_cpu_but_reports_device(each))
+        for each in simulators
+    ):
         return None
     if cls is not Collector:
         return Reason.WORKERS
@@ -174,7 +185,9 @@ def _for_a_collector(cls: type, options: dict[str, Any]) -> Reason | None:
 
 def _steps_on_the_device(env: EnvBase) -> bool:
     """Whether the user's own `step` or `reset` expects data on the device."""
-    return isinstance(env, StandIn) and bool(own_entrances(type(env)) or PUBLIC_STEPPING & vars(env).keys())
+    return isinstance(env, EnvProxy) and bool(
+        overridden_step_methods(type(env)) or METHODS_THAT_COLLECTORS_CALL & vars(env).keys()
+    )
 
 
 def _for_a_buffer(write: Write) -> Reason | None:
@@ -182,7 +195,7 @@ def _for_a_buffer(write: Write) -> Reason | None:
     if not is_local(buffer):
         return None
     transforms = [each.clone() for each in flatten(buffer.transform)]
-    is_on_mps = is_mps(stored_on(buffer)) or (comes_from_mps and follows_its_data(buffer))
+    is_on_mps = is_mps(stored_on(buffer)) or (comes_from_mps and stores_on_datas_device(buffer))
     if not (is_on_mps or comes_from_mps or mentions_mps(transforms)):
         return None
     if _upstream.prefetches(buffer):
@@ -194,7 +207,7 @@ def _for_a_buffer(write: Write) -> Reason | None:
     if _upstream.pins_memory(buffer):
         return Reason.PINS
     if not is_on_mps:
-        return None if follows_its_data(buffer) and not _has_frames(write) else Reason.CPU_STORAGE
+        return None if stores_on_datas_device(buffer) and not _has_frames(write) else Reason.CPU_STORAGE
     if _fails_to_sample(buffer):
         return Reason.SAMPLER
     if isinstance(buffer.storage, TensorStorage) and buffer.storage.max_size * _frame_size(write) > MAX_ELEMENTS:
@@ -215,7 +228,7 @@ def _fails_to_sample(buffer: ReplayBuffer) -> bool:
     if members := _upstream.members(buffer):
         return any(map(_fails_to_sample, members))
     sampler, generator = buffer.sampler, _upstream.generator_of(buffer)
-    draws_on_mps = not (follows_its_data(buffer) or isinstance(sampler, PrioritizedSampler))
+    draws_on_mps = not (stores_on_datas_device(buffer) or isinstance(sampler, PrioritizedSampler))
     is_elsewhere = generator is not None and is_mps(generator.device) != draws_on_mps
     return is_elsewhere or isinstance(sampler, PrioritizedSliceSampler)
 

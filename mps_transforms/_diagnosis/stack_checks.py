@@ -12,8 +12,8 @@ from torch import Tensor
 from torchrl import envs
 from torchrl.envs import DeviceCastTransform, EnvBase, Transform
 
-from .._acting.preserve import tensors_and_specs, walk
-from .._builder.ordering import narrows
+from .._envs.ordering import narrows
+from .._objects.preserve import tensors_and_specs, walk
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
 from .._transfer.specs import wide_keys

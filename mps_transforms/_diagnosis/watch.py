@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._own_code import is_the_programs
+from .._own_code import is_program_file
 from . import observer
 
 _SHOWN = 10
@@ -157,7 +157,7 @@ class _Counter(observer.Observer):
         below = []
         for frame in self.frames():
             file = frame.f_code.co_filename
-            if file == self.script or is_the_programs(_module(frame), file):
+            if file == self.script or is_program_file(_module(frame), file):
                 break
             below.append(frame)
         # TorchRL's reason for a copy says more than the line of tensordict or PyTorch that makes it.

@@ -2,18 +2,64 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import contextlib
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 from tensordict.nn import TensorDictModule
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _upstream
+from .._objects.shipping import dumps
 from .._transfer.paths import is_under
+from .._transfer.users_code import is_users
 from .check import Difference, differing_keys, replay
 from .front import Front, name_of, refuse
-from .own_state import Attribute
 from .playback import record
 from .step import Step
+
+# Finding the state that the user's modules keep in their own attributes, which no exported program can carry.
+
+
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_parent", "_container"}  # The last two lead to a transform's env.
+
+_MANY_STEPS = 10**7
+
+
+class Attribute(NamedTuple):
+    module: nn.Module
+    name: str
+
+
+class OwnState:
+    """The attributes and buffers of the user's modules within `root`, as they are when this object is made."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._before = self._read()
+
+    def changed(self) -> list[Attribute]:
+        """The attributes that are new, or have another value than at first."""
+        return [attribute for attribute, value in self._read().items() if self._before.get(attribute) != value]
+
+    def _read(self) -> dict[Attribute, bytes]:
+        found = {}
+        for module in self._root.modules():
+            if not is_users(type(module)):
+                continue
+            values = vars(module) | dict(module.named_buffers(recurse=False))
+            for name in values.keys() - _MODULE_ATTRIBUTES:
+                with contextlib.suppress(ValueError, TypeError):  # A lock or an open file has no value to compare.
+                    found[Attribute(module, name)] = dumps(values[name], name, by_value=True)
+        return found
+
+
+def skip_ahead(attribute: Attribute) -> None:
+    """If `attribute` is numeric, add a large number to it, as if it were a counter after many more steps."""
+    value = getattr(attribute.module, attribute.name)
+    if isinstance(value, int | float | np.number | np.ndarray | Tensor) and not isinstance(value, bool):
+        setattr(attribute.module, attribute.name, value + _MANY_STEPS)
+
 
 _DECLARE_IT = (
     "For past observations, use CatFrames. For any other memory, add a TensorDictPrimer for its key, and let the "

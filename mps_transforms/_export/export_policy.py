@@ -15,15 +15,14 @@ from torchrl.envs.utils import ExplorationType
 from torchrl.modules import set_recurrent_mode
 
 from .. import _upstream
-from .._acting.preserve import preserved, preserved_random_state
-from .._acting.thread_copy import copy_for_the_cpu
-from .._transfer.layers import host_of
+from .._objects.preserve import preserved, preserved_random_state
+from .._objects.thread_copy import copy_for_the_cpu
+from .._transfer.layers import cpu_env_of
 from .._transfer.paths import is_under
-from .blame import blame, name_of_policy, refuse_own_memory
-from .cells import make_cells_traceable
+from .blame import OwnState, blame, name_of_policy, refuse_own_memory, skip_ahead
 from .check import Difference, difference_of_program, difference_of_step, observations_at
 from .front import Front, front_of, hides_its_keys, name_of, refuse
-from .own_state import OwnState, skip_ahead
+from .memory import make_cells_traceable
 from .playback import Recording, record
 from .program import inputs_that_matter, trace
 from .step import Slot, Step, refuse_untraceable
@@ -56,7 +55,7 @@ def export_policy(env: EnvBase, policy: Any) -> ExportedProgram:
     for part in policy.modules() if isinstance(policy, nn.Module) else ():
         if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise ValueError(f"{type(part).__name__} has no weights yet. Run the policy once, or load its state.")
-    env = host_of(env)
+    env = cpu_env_of(env)
     deterministic = set_exploration_type(ExplorationType.DETERMINISTIC)
     with preserved_random_state(), torch.no_grad(), deterministic, set_recurrent_mode(False):
         torch.default_generator.manual_seed(0)  # The check meets the same observations each time.

@@ -3,21 +3,111 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torchrl.envs import EnvBase
 from torchrl.modules import MLP, RunningValueNorm
 
+from .. import SafeDeviceCast
 from .actions import actions_of
-from .advantages import Advantages, rows_of
 from .encoders import encoded, inputs_of
-from .optimizer import FlatAdam
 from .settings import Settings
+
+# Adam and gradient clipping on one tensor. On MPS, each of their list operations is a kernel for each parameter.
+
+
+MAX_GRAD_NORM = 1.0
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class FlatAdam:
+    """It makes `parameters` views of one vector. Its state dict is that of a plain Adam over them."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], lr: float) -> None:
+        self._parameters, self._vector = parameters, parameters_to_vector(parameters).detach()
+        vector_to_parameters(self._vector, parameters)
+        self._adam = torch.optim.Adam([self._vector], lr, fused=True)
+
+    def set_rate(self, lr: float) -> None:
+        self._adam.param_groups[0]["lr"] = lr
+
+    def descend(self, loss: Tensor) -> None:
+        gradient = parameters_to_vector(torch.autograd.grad(loss, self._parameters))
+        self._vector.grad = gradient.div_((gradient.norm() / MAX_GRAD_NORM).clamp_min(1))
+        self._adam.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        flat, sizes = self._adam.state_dict(), [each.numel() for each in self._parameters]
+        state = {}
+        if whole := flat["state"].get(0):
+            parts = {name: whole[name].split(sizes) for name in _MOMENTS}
+            for index, each in enumerate(self._parameters):
+                state[index] = {"step": whole["step"]} | {name: parts[name][index].view_as(each) for name in _MOMENTS}
+        return {"state": state, "param_groups": [flat["param_groups"][0] | {"params": list(range(len(sizes)))}]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if parts := [saved["state"][index] for index in sorted(saved["state"])]:
+            whole = {name: torch.cat([part[name].flatten() for part in parts]) for name in _MOMENTS}
+            self._adam.load_state_dict(self._adam.state_dict() | {"state": {0: whole | {"step": parts[0]["step"]}}})
+
+
+# Generalised advantage estimation on the device, with no wait and with shapes that repeat from batch to batch.
+
+
+_AT_ONCE = 2**24  # Numbers that the critic is given in one call. As floats, a batch of images is large.
+
+
+class Advantages:
+    """Reads where the episodes of `batch` end, which is one wait. It can then estimate for any number of critics."""
+
+    def __init__(self, batch: TensorDictBase, inputs: Sequence[NestedKey], settings: Settings) -> None:
+        fading = settings.gamma * settings.gae_lambda
+        self._horizon = math.log(1e-9, fading) if 0 < fading < 1 else math.inf  # Beyond it, float32 rounds all away.
+        ends = SafeDeviceCast("cpu")(batch["next"].select("done", "terminated"))
+        done, terminated = (ends[key].squeeze(-1) for key in ("done", "terminated"))
+        last = torch.arange(done.shape[-1]) == done.shape[-1] - 1
+
+        # The next state is the following frame's, except where a time limit or the batch's end cuts an episode.
+        cuts = ((done | last) & ~terminated).flatten().nonzero().flatten()
+        following = torch.arange(1, done.numel() + 1).index_put((cuts,), done.numel() + torch.arange(len(cuts)))
+        padding = 2 ** len(cuts).bit_length() - len(cuts)  # MPS keeps a graph for each shape that it has met.
+        layout = TensorDict(
+            cuts=torch.cat([cuts, cuts.new_zeros(padding)]),
+            following=following.view(done.shape),
+            discount=settings.gamma * ~terminated,
+            decay=fading * ~(done | last),
+        )
+        self._layout = SafeDeviceCast(batch.device)(layout)
+        pairs = zip(rows_of(batch, inputs), rows_of(batch["next"], inputs), strict=True)
+        states = [torch.cat([now, after[self._layout["cuts"]]]) for now, after in pairs]
+        rows = max(1, _AT_ONCE // sum(each[0].numel() for each in states))
+        self._states = list(zip(*(each.split(rows) for each in states), strict=True))
+        self._rewards = batch["next", "reward"].squeeze(-1)
+
+    @torch.no_grad()
+    def estimate(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        """For each frame, its standardised advantage, and as a column the critic's target."""
+        layout, every_value = self._layout, torch.cat([critic(*each) for each in self._states]).flatten()
+        values = every_value[: self._rewards.numel()].view(self._rewards.shape)
+        advantages = self._rewards.addcmul(layout["discount"], every_value[layout["following"]]) - values
+        decay, span = layout["decay"], 1
+        while span < min(values.shape[-1], self._horizon):  # Each pass doubles the steps that are summed.
+            advantages = advantages.addcmul(decay, advantages.roll(-span, -1))
+            decay, span = decay * decay.roll(-span, -1), 2 * span
+        std, mean = torch.std_mean(advantages)
+        return ((advantages - mean) / std.clamp_min(1e-4)).flatten(), (advantages + values).reshape(-1, 1)
+
+
+def rows_of(batch: TensorDictBase, keys: Sequence[NestedKey]) -> list[Tensor]:
+    """The entries at `keys`, with a row for each frame."""
+    return [batch[key].flatten(0, batch.ndim - 1) for key in keys]
 
 
 class Frames(NamedTuple):

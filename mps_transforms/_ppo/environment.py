@@ -9,8 +9,7 @@ import torch
 from torchrl.data import Bounded, MultiOneHot, OneHot
 from torchrl.envs import DTypeCastTransform, RewardSum
 
-from mps_transforms import ReadyEnv, mps_ready
-
+from .. import ReadyEnv, mps_ready
 from .encoders import inputs_of, is_image
 from .settings import Settings
 from .tasks import make_task

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from mps_transforms import ReadyEnv
-
+from .. import ReadyEnv
 from .actions import Actions, actions_of
 from .encoders import encoded, inputs_of
 from .settings import Settings

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from tensordict.nn import TensorDictModule
 
-from .._builder.ready_env import ReadyEnv
+from .._envs.ready_env import ReadyEnv
 from .._transfer.devices import CPU, DeviceLike, resolve_device
-from .checkpoint import FILE, read
 from .environment import make_test_env
 from .evaluation import likeliest_policy
+from .run_folder import FILE, read
 from .settings import Settings, find_env
 
 

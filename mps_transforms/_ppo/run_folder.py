@@ -4,23 +4,86 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import json
 import math
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from filelock import FileLock, Timeout
 
-from . import checkpoint, metrics
+from . import metrics
 from .settings import Settings, is_same_task
 
+# The format of `checkpoint.pt`.
+
+
+FILE, BEST = "checkpoint.pt", "best.pt"
+FORMAT = "mps-transforms ppo"
+FORMAT_VERSION = 2
+SCORE = "eval_return"
+"""The optional entry in which `best.pt` has the mean return of its evaluation."""
+
+_ENTRIES = {
+    "settings": dict,
+    "frames": int,
+    "env": dict,
+    "actor": dict,
+    "critic": dict,
+    "optimizer": dict,
+}
+
+
+def encode(state: dict[str, Any]) -> bytes:
+    """The file for `state`, less its metrics, which grow with the run."""
+    kept = {name: value for name, value in state.items() if name != "metrics"}
+    torch.save(kept | {"format": FORMAT, "format_version": FORMAT_VERSION}, file := io.BytesIO())
+    return file.getvalue()
+
+
+def read(path: Path) -> dict[str, Any]:
+    """What the file holds. None of its code is run."""
+    advice = "Restore it from a copy, or start a new run in another --out."
+    content = path.read_bytes()
+    try:
+        if zipfile.ZipFile(io.BytesIO(content)).testzip() is not None:  # PyTorch doesn't read its own checksums.
+            raise zipfile.BadZipFile
+        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise ValueError(f"{path} is truncated, damaged or not a checkpoint. {advice}") from error
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise ValueError(f"{path} wasn't written by mps-transforms ppo. {advice}")
+    version = state.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"{path} is damaged: its format version is {version!r}. {advice}")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, which is newer than this release's {FORMAT_VERSION}. "
+            "Upgrade mps-transforms."
+        )
+    for name, kind in (_ENTRIES | ({"metrics": list} if version == 1 else {})).items():
+        if not isinstance(state.get(name), kind):
+            raise ValueError(f"{path} is damaged: it has no '{name}'. {advice}")
+    if unknown := sorted(state["settings"].keys() - dataclasses.asdict(Settings()).keys()):
+        raise ValueError(f"{path} has the settings {unknown}, which this release lacks. Upgrade mps-transforms.")
+    usual = Settings()
+    for name in ("env", "env_args"):
+        if not isinstance(state["settings"].get(name, value := getattr(usual, name)), type(value)):
+            raise ValueError(f"{path} is damaged: its setting '{name}' is no {type(value).__name__}. {advice}")
+    if not all(isinstance(each, torch.Tensor) and each.isfinite().all() for each in state["actor"].values()):
+        raise ValueError(f"{path} is damaged: its actor has weights that are NaN or infinite. {advice}")
+    return state
+
+
 _METRICS, _CURVE, _SETTINGS = "metrics.csv", "curve.png", "settings.json"
-_FILES = (checkpoint.FILE, checkpoint.BEST, _METRICS, _CURVE, _SETTINGS)
+_FILES = (FILE, BEST, _METRICS, _CURVE, _SETTINGS)
 _LOCK = ".lock"
 
 Evaluate = Callable[[dict[str, Any]], float]
@@ -54,7 +117,7 @@ class RunFolder:
 
     @property
     def checkpoint(self) -> Path:
-        return self.path / checkpoint.FILE
+        return self.path / FILE
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +160,7 @@ class RunFolder:
         if not self.checkpoint.is_file():
             raise ValueError(f"There is no {self.checkpoint} to resume. Check --out, or leave --resume out.")
         self.claim()
-        self._loaded = checkpoint.read(self.checkpoint)
+        self._loaded = read(self.checkpoint)
         self._saved_frames = self._loaded["frames"]
         rows = {row["frames"]: row for row in metrics.read(self.path / _METRICS, self._saved_frames)}
         for row in self._loaded.get("metrics", []):  # Format version 1 has its rows in the checkpoint too.
@@ -112,19 +175,19 @@ class RunFolder:
             score: The mean return of the policy in `state`, if it has just been evaluated.
             evaluate: Finds the score of a `best.pt` that doesn't have one.
         """
-        content = checkpoint.encode(state)
+        content = encode(state)
         is_new_run = not self._has_begun and not self._resumes
         if is_new_run:  # Its first checkpoint replaces any earlier run, so it is written before the other files.
-            self._write(checkpoint.FILE, content, obsolete=(checkpoint.BEST, _METRICS, _CURVE))
+            self._write(FILE, content, obsolete=(BEST, _METRICS, _CURVE))
         # The checkpoint of a run in progress is written last. A kill then leaves a row too many, which the next resume
         # removes, and never a checkpoint whose row or best policy is lost.
         self._update_metrics(state["metrics"])
         if not self._has_begun:
             self._begin(state)
         if score is not None and score > -math.inf and score > self._best_score(state, evaluate):  # NaN is never best.
-            self._write(checkpoint.BEST, checkpoint.encode(state | {checkpoint.SCORE: score}))
+            self._write(BEST, encode(state | {SCORE: score}))
         if not is_new_run:
-            self._write(checkpoint.FILE, content)
+            self._write(FILE, content)
         self._saved_frames = state["frames"]
 
     def plot(self, title: str, rows: metrics.Rows) -> None:
@@ -133,34 +196,34 @@ class RunFolder:
 
     def _begin(self, state: dict[str, Any]) -> None:
         """Write the settings, and remove the curve, which is out of date until the run ends."""
-        if checkpoint.SCORE in self._loaded and not (self.path / checkpoint.BEST).exists():
-            # best.pt was renamed to checkpoint.pt, so the only copy of the best policy is about to be replaced.
-            self._write(checkpoint.BEST, checkpoint.encode(self._loaded))
+        if SCORE in self._loaded and not (self.path / BEST).exists():
+            # best.pt was renamed to pt, so the only copy of the best policy is about to be replaced.
+            self._write(BEST, encode(self._loaded))
         settings = json.dumps(dataclasses.asdict(Settings(**state["settings"])), indent=2, ensure_ascii=False)
         self._write(_SETTINGS, f"{settings}\n".encode(), obsolete=(_CURVE,))
         self._has_begun = True
 
     def _best_score(self, state: dict[str, Any], evaluate: Evaluate | None) -> float:
         """Return the score of `best.pt`. Without a usable file, that is minus infinity, which any policy beats."""
-        path = self.path / checkpoint.BEST
+        path = self.path / BEST
         if not path.exists():
             return -math.inf
         try:
-            best = checkpoint.read(path)
+            best = read(path)
         except ValueError:
-            self._set_aside(checkpoint.BEST, "is damaged, or isn't a checkpoint that this release can read")
+            self._set_aside(BEST, "is damaged, or isn't a checkpoint that this release can read")
             return -math.inf
         if not is_same_task(best["settings"], state["settings"]):  # Evaluating it could also import a foreign module.
-            self._set_aside(checkpoint.BEST, "was trained on another env, or with other env arguments")
+            self._set_aside(BEST, "was trained on another env, or with other env arguments")
             return -math.inf
-        score = best.get(checkpoint.SCORE)
+        score = best.get(SCORE)
         if not isinstance(score, float) and evaluate is not None:
             content = path.read_bytes()
             if self._evaluated_best is None or self._evaluated_best[0] != content:
                 self._evaluated_best = content, evaluate(best)
             _, score = self._evaluated_best
         if not isinstance(score, float) or math.isnan(score):
-            self._set_aside(checkpoint.BEST, "has no score that is a number")
+            self._set_aside(BEST, "has no score that is a number")
             return -math.inf
         return score
 
@@ -253,7 +316,7 @@ def _default_paths() -> Iterator[Path]:
 
 def _latest_run() -> Path:
     """The default folder whose checkpoint was written last, whatever its number."""
-    files = Path("runs").glob(f"ppo*/{checkpoint.FILE}")
+    files = Path("runs").glob(f"ppo*/{FILE}")
     ours = [file for file in files if re.fullmatch(r"ppo(-[1-9]\d*)?", file.parent.name)]
     # If two times are equal, the higher number wins. Comparing lengths first puts ppo-10 after ppo-9.
     latest = max(ours, key=lambda file: (file.stat().st_mtime_ns, len(str(file)), file), default=None)

@@ -62,7 +62,7 @@ class Settings:
         return self.envs * max(self.workers, 1)
 
 
-def chosen(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def merged_settings(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The options that were `given`, over those of their preset or of the `saved` run that they continue."""
     if saved is None:
         options = dataclasses.asdict(Settings()) | PRESETS[given.get("preset", "tutorial")] | dict(given)

@@ -12,9 +12,8 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase
 
-from mps_transforms import ReadyEnv, SafeDeviceCast, make_collector
-
-from .._builder.state import portable
+from .. import ReadyEnv, SafeDeviceCast, make_collector
+from .._envs.state import portable
 from .._transfer.devices import CPU
 from .agent import Agent
 from .environment import STATS_FRAMES, make_env, make_test_env

@@ -14,12 +14,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
-from . import stacking
+from . import block
 from .block import Block, Outcome
 from .helper import Helper, pickle_call
 from .info_values import InfoPath
-from .wrapper_names import wrappers_of
-from .wrapper_stats import WrapperStats, read_stats, write_stats
+from .wrappers import WrapperStats, read_stats, wrappers_of, write_stats
 
 _HOW_TO_REACH = (
     "The simulators of a batch may live in other processes. Read or edit them with a function: "
@@ -178,7 +177,7 @@ class SimulatorBatch(VectorEnv):
             return outcomes[0]
         observations, *other_fields = zip(*outcomes, strict=True)
         others: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in other_fields]
-        return Outcome(stacking.concatenate(self.single_observation_space, observations), *others)
+        return Outcome(block.concatenate(self.single_observation_space, observations), *others)
 
     def _as_info(self, columns: Any) -> dict[str, Any]:
         """The named entries as a vector env's `info`: nested dicts with an array for each entry."""

@@ -63,7 +63,7 @@ class BatchEnv(GymWrapper):
         return self._single.read_action(member[self.action_key] if has_one_key else member.to_dict())
 
     def _read(self, observations: Any, info: dict[str, Any]) -> TensorDictBase:
-        from .stacking import row  # It imports Gymnasium, which importing this module must not.
+        from .block import row  # It imports Gymnasium, which importing this module must not.
 
         space = self._env.single_observation_space
         members = [self._single.read_obs(row(space, observations, index)) for index in range(self.numel())]

@@ -3,15 +3,57 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
-from . import stacking
 from .info_values import InfoPath, read_number
 from .spaces import without_our_wrappers
+
+# The observations of several simulators as one value, with the simulator first. This imports no PyTorch.
+
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def stack(space: spaces.Space, observations: Sequence[Any]) -> Any:
+    """Copy `observations` into one array, or into one for each key of a dict. Text and tuples stay one for each env.
+
+    Gymnasium's own `concatenate` is several times slower, and refuses a number in place of an array of one number.
+    """
+    if isinstance(space, _ARRAY_SPACES):
+        return as_array(observations, space.dtype).reshape(len(observations), *space.shape or ())
+    if isinstance(space, spaces.Dict):
+        return {key: stack(part, [each[key] for each in observations]) for key, part in space.items()}
+    return tuple(observations)
+
+
+def as_array(values: Sequence[Any], dtype: Any) -> np.ndarray:
+    """An array with a row for each of `values`, also if one of them is a number and another an array of one number."""
+    try:
+        return np.array(values, dtype)
+    except ValueError:
+        return np.array([np.ravel(value) for value in values], dtype)
+
+
+def concatenate(space: spaces.Space, stacks: Sequence[Any]) -> Any:
+    """Join several results of `stack` into one."""
+    if isinstance(space, _ARRAY_SPACES):
+        return np.concatenate(stacks)
+    if isinstance(space, spaces.Dict):
+        return {key: concatenate(part, [each[key] for each in stacks]) for key, part in space.items()}
+    return tuple(itertools.chain(*stacks))
+
+
+def row(space: spaces.Space, stacked: Any, index: int) -> Any:
+    """The observation of the simulator at `index`, from a result of `stack`."""
+    if isinstance(space, spaces.Dict):
+        return {key: row(part, stacked[key], index) for key, part in space.items()}
+    return stacked[index, ...] if isinstance(space, spaces.Box) else stacked[index]
 
 
 class Outcome(NamedTuple):
@@ -41,11 +83,11 @@ class Block:
                 self._latest[index] = observation, 0.0 if reward is None else reward, terminated, truncated
         observations, rewards, terminations, truncations = zip(*self._latest, strict=True)
         return Outcome(
-            stacking.stack(self._space, observations),
+            stack(self._space, observations),
             _read(infos, info_paths),
-            stacking.as_array(rewards, np.float64).reshape(len(rewards), -1),
-            stacking.as_array(terminations, bool).ravel(),
-            stacking.as_array(truncations, bool).ravel(),
+            as_array(rewards, np.float64).reshape(len(rewards), -1),
+            as_array(terminations, bool).ravel(),
+            as_array(truncations, bool).ravel(),
         )
 
     def reset(self, requests: Sequence[dict[str, Any] | None], info_paths: Sequence[InfoPath]) -> Outcome:
@@ -59,7 +101,7 @@ class Block:
                 observation, infos[index] = self._envs[index].reset(**arguments or {})
                 self._latest[index] = observation, 0.0, False, False
         observations = [latest[0] for latest in self._latest]
-        return Outcome(stacking.stack(self._space, observations), _read(infos, info_paths))
+        return Outcome(stack(self._space, observations), _read(infos, info_paths))
 
     def map(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
         """Call `function` with each env and its arguments.

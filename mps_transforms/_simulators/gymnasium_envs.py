@@ -90,9 +90,8 @@ def helpers_of(env: Any) -> int:
 def _vector_env(env: Any) -> Any:
     from gymnasium.wrappers.vector import FlattenObservation
 
-    from .pools import Pool
     from .spaces import is_mixed_tuple
-    from .vector_envs import ResetOnRequest, layers_of
+    from .vector_envs import Pool, ResetOnRequest, layers_of
 
     *wrappers, innermost = layers_of(env)
     if _is_pool(innermost):

@@ -117,7 +117,7 @@ class InfoReader(default_info_dict_reader):
         return cast
 
 
-def forgiving(reader: Any, ignore_private: bool) -> Any:
+def accepting_python_values(reader: Any, ignore_private: bool) -> Any:
     """`reader`, or a new one, able to take Python's values if it is TorchRL's own."""
     if type(reader) is default_info_dict_reader:
         reader.__class__ = InfoReader

@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._transfer.layers import host_of, layers
+from .._transfer.layers import cpu_env_of, layers
 from . import gymnasium_envs
 from .batch_env import BatchEnv
 
@@ -24,8 +24,8 @@ copied_to_workers: weakref.WeakSet[EnvBase] = weakref.WeakSet()
 
 def innermost(env: EnvBase) -> Any:
     """The TorchRL env under all the transforms of `env`. Under the switch, it is the CPU env behind the proxy."""
-    simulator = layers(host_of(env))[-1]
-    return host_of(simulator)
+    simulator = layers(cpu_env_of(env))[-1]
+    return cpu_env_of(simulator)
 
 
 def count_simulators(env: EnvBase) -> int:

@@ -15,7 +15,7 @@ from .._transfer.devices import CPU
 from .._transfer.tensors import conform
 from .batch_env import BatchEnv
 from .mapping import innermost, local_simulators
-from .wrapper_stats import OBSERVATIONS, Stats, pooled, read_stats, write_stats
+from .wrappers import OBSERVATIONS, Stats, pooled, read_stats, write_stats
 
 PREFIX = "gymnasium."
 """In a state dict, the statistics have names such as `gymnasium.obs_rms.mean`, with a row for each wrapper."""

@@ -11,21 +11,21 @@ from torchrl.collectors import AsyncBatchedCollector, Evaluator
 from torchrl.envs import EnvBase, VecNormV2
 
 from .. import _upstream
-from .._acting import object_graph as graph
-from .._acting.shipping import dumps
-from .._acting.thread_copy import ThreadCopy, needs_a_copy
-from .._builder.mps_ready import mps_ready
-from .._builder.simulator import DevicesMeanCPU, OnCPU, on_cpu
-from .._collector.arguments import DEVICES
-from .._collector.delivery import Delivery
-from .._collector.policy import materialize
-from .._collector.weights import load_weights, requested_updates
+from .._collectors.arguments import DEVICES
+from .._collectors.base import load_weights, requested_updates
+from .._collectors.delivery import Delivery
+from .._collectors.policy import materialize
 from .._diagnosis.reasons import Call, needs_the_device, reason_for
+from .._envs.mps_ready import mps_ready
+from .._envs.simulator import DevicesMeanCPU, OnCPU, on_cpu
 from .._hook import Hook
+from .._objects import graph
+from .._objects.shipping import dumps
+from .._objects.thread_copy import ThreadCopy, needs_a_copy
 from .._transfer.devices import CPU, resolve_device
-from .._transfer.layers import host_of
-from .._transfer.mixing import mixed
-from .._transfer.simulator_side import home_of
+from .._transfer.layers import cpu_env_of
+from .._transfer.simulator_side import data_device_of
+from .._transfer.users_code import subclass_with
 from .._transforms.stats import RunningStats
 from .collectors import device_of_env
 from .log import log
@@ -104,18 +104,18 @@ def _construct_evaluator(
 
     env = env if isinstance(env, EnvBase) else env()
     policy = factory(env) if policy is None and factory else policy
-    host = host_of(env) if home_of(host_of(env)) == CPU else mps_ready(env, device=CPU)
+    host = cpu_env_of(env) if data_device_of(cpu_env_of(env)) == CPU else mps_ready(env, device=CPU)
     acting, copy = policy, ThreadCopy(host)
-    if can_leave := home_of(host.base_env if hasattr(host, "base_env") else host) == CPU:
+    if can_leave := data_device_of(host.base_env if hasattr(host, "base_env") else host) == CPU:
         materialize(policy, host)
         acting = copy.read(policy)() if needs_a_copy(policy) else policy
     if not can_leave or needs_the_device(acting):
-        evaluator.__class__ = mixed(type(evaluator), _InTheForeground)
+        evaluator.__class__ = subclass_with(type(evaluator), _InTheForeground)
         return stock(evaluator, env, policy, **options)
     stock(evaluator, host, acting, **options | on_the_cpu)
     if acting is not policy:
         evaluator.__class__, evaluator.followed, evaluator.copy = (
-            mixed(type(evaluator), _FollowingEvaluator),
+            subclass_with(type(evaluator), _FollowingEvaluator),
             policy,
             copy,
         )
@@ -150,7 +150,7 @@ def _construct_batched(stock: Callable[..., None], collector: Any, create_env_fn
     if (factory := options.get("policy_factory")) is not None:
         options["policy_factory"] = _Shipped(dumps(factory, "policy factory"))
     elif needs_a_copy(policy := options.get("policy")):
-        collector.__class__ = mixed(type(collector), _FollowingCollector)
+        collector.__class__ = subclass_with(type(collector), _FollowingCollector)
         collector.followed, collector.copy = policy, ThreadCopy()
         options["policy"] = collector.copy.read(policy)()
     return stock(collector, on_cpu(create_env_fn), **options | {"device": None, "device_config": None})

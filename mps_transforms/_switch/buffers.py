@@ -10,13 +10,13 @@ import torch
 from torchrl.data import ReplayBuffer
 
 from .. import _upstream
-from .._buffers.ready import FRAME_WRITES, WRITES, Ready, is_local, make_ready, write_down
-from .._buffers.storage import follows_its_data, named_device
+from .._buffers.ready_buffer import FRAME_WRITES, WRITES, Ready, call_with_cpu_arguments, is_local, make_ready
+from .._buffers.storage import named_device, stores_on_datas_device
 from .._diagnosis.reasons import Reason, Write, reason_for
 from .._hook import Hook, overriding
 from .._transfer.devices import is_mps, resolve_device
-from .._transfer.pytrees import accelerator_of, sent, tensors_in
 from .._transfer.tensors import NARROW
+from .._transfer.trees import accelerator_of, tensors_in, uploaded
 from .log import log
 
 _CHANGES = ("_init", "append_transform", "insert_transform", "set_storage", "set_sampler", "set_rng")
@@ -32,7 +32,7 @@ def hooks() -> Iterator[Hook]:
 def fill_from(buffer: Any, device: torch.device) -> None:
     """Prepare `buffer` for a collector that writes on the CPU what TorchRL's would write on `device`."""
     if is_local(buffer) and (isinstance(buffer, Ready) or _step_in(Write(buffer, None, "collector", is_mps(device)))):
-        buffer.sample_path.declare(device if is_mps(device) and follows_its_data(buffer) else None)
+        buffer.sample_path.declare(device if is_mps(device) and stores_on_datas_device(buffer) else None)
 
 
 def _write(name: str, stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,9 +43,9 @@ def _write(name: str, stock: Callable[..., Any], buffer: Any, *args: Any, **kwar
         data = (args, kwargs)
     comes_from_mps = is_mps(accelerator_of(data))
     if (is_on_mps or comes_from_mps) and _step_in(Write(buffer, data, name, comes_from_mps)):
-        return write_down(buffer, name, stock, *args, **kwargs)
+        return call_with_cpu_arguments(buffer, name, stock, *args, **kwargs)
     if is_on_mps and name in FRAME_WRITES and any(tensor.dtype in NARROW for tensor in tensors_in(data)):
-        args, kwargs = sent((args, kwargs), resolve_device("mps"))
+        args, kwargs = uploaded((args, kwargs), resolve_device("mps"))
     return stock(buffer, *args, **kwargs)
 
 

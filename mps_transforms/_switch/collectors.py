@@ -12,26 +12,26 @@ from torchrl.collectors.distributed import RayCollector
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 from torchrl.modules import RandomPolicy
 
-from .._acting.acting_env import split_at_cast
-from .._acting.mentions import mentions_mps
-from .._builder.assembly import holding, statistics_follow
-from .._builder.ready_env import ReadyEnv
-from .._builder.simulator import on_cpu
-from .._collector.arguments import DEVICES, backend_of, listed
-from .._collector.base import CurrentCollector
-from .._collector.delivery import Delivery
-from .._collector.make_collector import build_collector
-from .._collector.policy import output_keys
-from .._collector.single import counts_steps
+from .._collectors.acting_env import split_at_cast
+from .._collectors.arguments import DEVICES, as_list, backend_of
+from .._collectors.base import CurrentCollector
+from .._collectors.delivery import Delivery
+from .._collectors.local import counts_steps
+from .._collectors.make_collector import build_collector
+from .._collectors.policy import output_keys
 from .._diagnosis.reasons import Call, asked_device, asks_for_mps, needs_the_device, reason_for
+from .._envs.assembly import skips_calibration, temporarily_set
+from .._envs.ready_env import ReadyEnv
+from .._envs.simulator import on_cpu
 from .._hook import Hook
+from .._objects.mentions import mentions_mps
 from .._simulators.gymnasium_envs import as_in_torchrl
 from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, device_of, is_mps, is_on_device, resolve_device
-from .._transfer.layers import StandIn, host_of, unwrap
+from .._transfer.layers import EnvProxy, cpu_env_of, unwrap
 from .._transfer.narrowing import keep_narrowing, narrowing
 from .._transfer.paths import path_of
-from .._transfer.simulator_side import home_of
+from .._transfer.simulator_side import data_device_of
 from .._transfer.specs import wide_keys
 from .._transfer.users_code import is_users
 from .buffers import fill_from
@@ -44,7 +44,7 @@ def hooks() -> Iterator[Hook]:
 
 def device_of_env(source: Any, options: dict[str, Any]) -> torch.device:
     """The device of an env, or of the one that a function makes."""
-    arguments: dict[str, Any] = next(iter(listed(options.get("create_env_kwargs"))), {}) or {}
+    arguments: dict[str, Any] = next(iter(as_list(options.get("create_env_kwargs"))), {}) or {}
     if (device := asked_device(source)) is not None or not mentions_mps([source, arguments]):
         return device or CPU
     with torch.random.fork_rng(devices=[]):
@@ -83,15 +83,15 @@ def _build_here(options: dict[str, Any], moves: bool) -> None:
     if options.get("policy") is None and options.get("policy_factory") is not None:
         options["policy"] = options.pop("policy_factory")()
     device = options.get("env_device") or options.get("device")
-    is_moved = moves and device and (is_mps(device) or isinstance(env, StandIn))
+    is_moved = moves and device and (is_mps(device) or isinstance(env, EnvProxy))
     options["create_env_fn"] = env.to(device) if is_moved else env
 
 
 def _take_over(collector: Any, options: dict[str, Any]) -> None:
     """Make `collector` what `make_collector` gives for these arguments, with its batch where TorchRL would put it."""
-    named = {name: resolve_device(each) for name in DEVICES for each in listed(options.pop(name, None)) if each}
+    named = {name: resolve_device(each) for name in DEVICES for each in as_list(options.pop(name, None)) if each}
     sources, policy_device = options.pop("create_env_fn"), named.pop("policy_device", None)
-    device = next(iter(named.values()), None) or device_of_env(listed(sources)[0], options)
+    device = next(iter(named.values()), None) or device_of_env(as_list(sources)[0], options)
     policy, is_local = options.pop("policy", None), isinstance(collector, Collector)
     limit = options.get("max_frames_per_traj", 0)
     if type(policy) is RandomPolicy and policy.action_spec is None:
@@ -106,7 +106,10 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
             options["postproc"] = Delivery(device, options["postproc"])
 
     options |= backend_of(type(collector), options) | {"device": device}
-    with holding(statistics_follow, True), holding(as_in_torchrl, True):  # Nothing is calibrated or mended unasked.
+    with (
+        temporarily_set(skips_calibration, True),
+        temporarily_set(as_in_torchrl, True),
+    ):  # Nothing is calibrated or mended unasked.
         build_collector(functools.partial(_become, collector), _on_the_cpu(sources), policy, **options)
     if is_local:
         collector.env, collector.max_frames_per_traj = sources, limit
@@ -130,15 +133,15 @@ def _become(collector: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
 
 def _on_the_cpu(sources: Any) -> Any:
     """The host of each env. A function that names the device builds on the CPU, as it will in a worker."""
-    functions = [each for each in listed(sources) if not isinstance(each, EnvBase) and mentions_mps(each)]
+    functions = [each for each in as_list(sources) if not isinstance(each, EnvBase) and mentions_mps(each)]
     changed = dict(zip(map(id, functions), on_cpu(functions), strict=True))
-    hosts = [changed.get(id(each), host_of(each)) for each in listed(sources)]
+    hosts = [changed.get(id(each), cpu_env_of(each)) for each in as_list(sources)]
     return hosts if isinstance(sources, list | tuple) else hosts[0]
 
 
 def _must_act_on_the_device(env: EnvBase, policy: Any) -> bool:
     simulator, transforms = unwrap(env)
-    if home_of(simulator) != CPU or (isinstance(env, ReadyEnv) and split_at_cast(env)[1]):
+    if data_device_of(simulator) != CPU or (isinstance(env, ReadyEnv) and split_at_cast(env)[1]):
         return True
     is_there = [each for each in transforms if all(map(is_on_device, each.parameters()))]
     return any(map(needs_the_device, [policy, *is_there]))

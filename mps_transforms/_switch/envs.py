@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torchrl.data import TensorSpec
 from torchrl.envs import (
     DeviceCastTransform,
     EnvBase,
@@ -21,22 +22,54 @@ from torchrl.envs import (
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
-from .._acting.mentions import code_mentions_mps, mentions_mps
-from .._builder.adoption import place
-from .._builder.simulator import has_members_on_the_device, on_cpu, settle
-from .._builder.stepping import CastEnv
 from .._diagnosis.reasons import Call, Move, Reason, asked_device, needs_the_device, reason_for
+from .._envs.adoption import move_state_to
+from .._envs.simulator import has_members_on_the_device, on_cpu, on_its_own_device
+from .._envs.stepping import CastEnv
 from .._hook import Hook, overriding
+from .._objects.mentions import code_mentions_mps, mentions_mps
 from .._transfer.devices import CPU, device_of, is_mps, resolve_device
-from .._transfer.layers import flatten, host_of, layers
-from .._transfer.narrowing import narrowing
-from .._transfer.pytrees import accelerator_of, brought_down
-from .._transfer.simulator_side import home_of
+from .._transfer.layers import EnvProxy, cpu_env_of, flatten, layers, overridden_step_methods
+from .._transfer.narrowing import keep_narrowing, narrowing
+from .._transfer.paths import Path
+from .._transfer.simulator_side import data_device_of
+from .._transfer.specs import wide_keys
+from .._transfer.tensors import NARROW
+from .._transfer.trees import accelerator_of, downloaded, map_spec, tensors_in, uploaded
 from .._transfer.users_code import is_users
 from .._transforms.stack import env_of
-from .face import Face, give_face, take_face_off, with_face
 from .log import log
-from .stock_envs import narrowed
+from .proxy import Face, give_face, take_face_off, with_face
+
+# An env that stays stock on `mps`: only its float64 is narrowed.
+
+
+_SPECS = [f"full_{part}_spec" for part in ("observation", "reward", "action", "state")]
+
+
+def narrowed(env: Any) -> Any:
+    """`env` itself, with float32 in its specs and its steps from now on, if it is on `mps`."""
+    for layer in layers(env) if isinstance(env, EnvBase) else ():
+        if is_mps(layer.device) and not isinstance(layer, EnvProxy):
+            log.note_use()
+            keep_narrowing(layer, "_step", "_reset", call=_with_narrow_output)
+            keep_narrowing(layer, *overridden_step_methods(type(layer)))
+            for name in _SPECS if not isinstance(layer, TransformedEnv) and wide_keys(layer) else ():
+                setattr(layer, name, narrowing(map_spec, getattr(layer, name), _narrow_spec, layer.device))
+    return env
+
+
+def _narrow_spec(path: Path, leaf: TensorSpec) -> TensorSpec:
+    return leaf.to(NARROW[leaf.dtype]) if leaf.dtype in NARROW else leaf
+
+
+def _with_narrow_output(method: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any) -> Any:
+    """A simulator that computes in NumPy may leave the move of its output to TorchRL."""
+    output = narrowing(method, env, *args, **kwargs)
+    leaves = tensors_in(output)
+    is_left = any(leaf.dtype in NARROW for leaf in leaves) or all(leaf.is_cpu for leaf in leaves)
+    return uploaded(output, env.device) if is_left and is_mps(env.device) else output
+
 
 _members: contextvars.ContextVar[list[torch.device]] = contextvars.ContextVar("members")
 """While a batched env is made, the devices of the faces that it has asked for their specs."""
@@ -95,7 +128,7 @@ def _batched(stock: Callable[..., Any], cls: type, asked: bool, args: Any, kwarg
     if reason_for(Move(batch)) is None:
         return narrowing(batch.to, "mps") if asked else batch
     if has_members_on_the_device(batch):
-        devices, batch = [resolve_device("mps")], settle(batch)
+        devices, batch = [resolve_device("mps")], on_its_own_device(batch)
     elif devices or (devices := list(filter(is_mps, map(asked_device, batch.create_env_fn)))):
         batch.create_env_fn = on_cpu(batch.create_env_fn)
     is_on_mps = asked or (devices and kwargs.get("device") is None)
@@ -104,7 +137,7 @@ def _batched(stock: Callable[..., Any], cls: type, asked: bool, args: Any, kwarg
 
 def _describe(stock: Callable[..., Any], env: EnvBase) -> EnvMetaData:
     """Members of a batch run on the CPU, so their specs are the host's."""
-    described = stock(host_of(env))
+    described = stock(cpu_env_of(env))
     if isinstance(env, Face):
         described.asked_device = env.device
         _members.get([]).append(env.device)
@@ -131,8 +164,8 @@ def _transformed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_mps(named) and device != CPU:
         give_face(base, device, reason)
     _idle_casts(transform)
-    host = stock(TransformedEnv, **options | {"base_env": host_of(base), "device": None})
-    if host.base_env is not host_of(base):  # TorchRL has merged the two stacks.
+    host = stock(TransformedEnv, **options | {"base_env": cpu_env_of(base), "device": None})
+    if host.base_env is not cpu_env_of(base):  # TorchRL has merged the two stacks.
         base = base.base_env
     return with_face(host, device, base if isinstance(base, Face) else None, reason)
 
@@ -164,9 +197,9 @@ def _add_transform(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: An
         _idle_casts(transform)
     elif isinstance(env, Face) and needs_the_device(transform):
         _move_stack(env)
-    if is_mps(host_of(env).device):
+    if is_mps(cpu_env_of(env).device):
         return narrowing(stock, env, *args, **kwargs)
-    stock(host_of(env), *args, **kwargs)
+    stock(cpu_env_of(env), *args, **kwargs)
     return env
 
 
@@ -181,15 +214,15 @@ def _move_stack(face: Any) -> None:
 
 def _ready_for_the_device(stack: Transform) -> None:
     for transform in flatten(stack):
-        place(transform, resolve_device("mps"))
+        move_state_to(transform, resolve_device("mps"))
 
 
 def _load(stock: Callable[..., Any], transform: Transform, state: Any) -> Any:
     """A running normaliser keeps the tensors that it loads, and `map_location` may have put them on the device."""
     env = env_of(transform)
-    if env is None or home_of(layers(env)[-1]) != CPU or accelerator_of(state) is None:
+    if env is None or data_device_of(layers(env)[-1]) != CPU or accelerator_of(state) is None:
         return stock(transform, state)
-    stock(transform, brought_down(state))
+    stock(transform, downloaded(state))
     return _upstream.match_running_stats(transform) if isinstance(transform, VecNormV2) else None
 
 

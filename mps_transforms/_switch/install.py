@@ -59,9 +59,9 @@ def install(device: str | torch.device | None = None) -> Switch:
         )
     with contextlib.ExitStack() as undo:
         if _current is None:
-            from . import background, buffers, collectors, envs, learners, trainers  # These are slow to import.
+            from . import background, buffers, collectors, envs, learners  # These are slow to import.
 
-            parts = envs, collectors, buffers, background, learners, trainers
+            parts = envs, collectors, buffers, background, learners
             for hook in (Hook(sys, "excepthook", _report), *(hook for part in parts for hook in part.hooks())):
                 undo.callback(hook.apply())
             undo.callback(_forget)

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from .._own_code import is_the_programs
+from .._own_code import is_program_file
 from .cuda import rewrite
 from .log import log
 
@@ -83,7 +83,7 @@ def _read(tree: ast.Module, place: str, advice: str) -> ast.Module:
 
 
 def _compile_for_runpy(source: Any, path: str, mode: str) -> CodeType:
-    tree = rewritten(source, path) if is_the_programs("__main__", path) else None
+    tree = rewritten(source, path) if is_program_file("__main__", path) else None
     return compile(tree or source, path, mode, dont_inherit=True)
 
 
@@ -91,7 +91,7 @@ class _Reader(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         later = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None and type(spec.loader) is SourceFileLoader and is_the_programs(name, spec.loader.path):
+        if spec is not None and type(spec.loader) is SourceFileLoader and is_program_file(name, spec.loader.path):
             spec.loader.__class__ = _Loader
         return spec
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._own_code import is_the_programs
+from .._own_code import is_program_file
 from .children import FOLDER, pass_on
 from .log import log
 from .sources import DEVICE, read_sources, rewritten
@@ -34,7 +34,7 @@ def start_as_a_child() -> None:
 def _restart_for_the_script() -> None:
     """Python compiles the script that it is given out of any hook's sight. So become `run`, if that would change it."""
     script = sys.argv[0]
-    if DEVICE in os.environ and os.path.isfile(script) and is_the_programs("__main__", path := os.path.abspath(script)):
+    if DEVICE in os.environ and os.path.isfile(script) and is_program_file("__main__", path := os.path.abspath(script)):
         options = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "--"]
         if rewritten(Path(path).read_bytes(), path) is not None:
             os.execv(sys.executable, [sys.executable, *options, "-m", "mps_transforms", "run", "--", *sys.argv])

@@ -8,17 +8,53 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.utils import expand_as_right
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _upstream
 from .devices import CPU
-from .exact import ExactValues
-from .paths import Path, key_of
-from .pytrees import brought_down
+from .paths import Path, key_of, path_of
 from .simulator_side import SimulatorSide
 from .tensors import NARROW, may_be_infinite, move, move_entries, narrow
-from .trees import KeySet, flat_entries, tensor_leaves, with_leaves
+from .trees import KeySet, downloaded, flat_entries, tensor_leaves, with_leaves
+
+# The float64 values behind narrowed ones, for a simulator and transforms that read their last output again.
+
+
+class ExactValues:
+    """Knows the source of each narrowed tensor that is still in use and, for a copy of one, the latest of each key."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Path, Tensor] = {}
+        self._sources = WeakTensorKeyDictionary()
+
+    def keep(
+        self, path: Path, wide: Tensor, narrowed: Tensor | None = None, resets: Mapping[NestedKey, Tensor] | None = None
+    ) -> None:
+        """Remember `wide`, which nobody else may change. After `resets`, the members that go on keep their values."""
+        if narrowed is not None:
+            self._sources[narrowed] = wide
+        masks = [mask for key, mask in (resets or {}).items() if path[: len(group := path_of(key)[:-1])] == group]
+        if masks and (earlier := self._latest.get(path)) is not None and earlier.shape == wide.shape:
+            mask = masks[0].to(wide.device)  # The outermost one decides, as in TorchRL.
+            wide = torch.where(expand_as_right(mask.squeeze(-1) if mask.ndim else mask, wide), wide, earlier)
+        self._latest[path] = wide
+
+    def has(self, path: Path) -> bool:
+        return path in self._latest
+
+    def widened(self, path: Path, value: Tensor, given: Tensor | None = None) -> Tensor:
+        """`value`, which came as `given`, in its source's dtype, with the source's digits wherever it is unchanged."""
+        if path not in self._latest:
+            return value
+        wide = self._latest[path] if given is None else self._sources.get(given, self._latest[path])
+        if value.dtype != (rounded := narrow(wide)).dtype or value.device != wide.device:
+            return value
+        if value.shape != wide.shape or value.requires_grad:
+            return value.to(wide.dtype)
+        return torch.where(value == rounded, wide, value.to(wide.dtype))
+
 
 _NO_KEY, _EVERY_KEY = KeySet(()), KeySet(None)
 
@@ -104,7 +140,7 @@ class Crossing:
         """
         side = self.simulator
         if side is None:  # In a replay buffer, frames are kept on the CPU, in the dtypes that they come in.
-            return brought_down(data)
+            return downloaded(data)
         if not (self.spans or side.widens or outputs) and data.device in (side.device, side.home, None):
             if type(data) is TensorDict and side.flat_inputs is not None:
                 for name in side.flat_inputs:

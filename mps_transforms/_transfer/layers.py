@@ -8,18 +8,18 @@ from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from .users_code import is_users, replaced_methods
 
-ENTRANCES = frozenset({"step", "reset", "step_and_maybe_reset"})
+STEP_METHODS = frozenset({"step", "reset", "step_and_maybe_reset"})
 """The methods by which a program steps an env."""
 
-PUBLIC_STEPPING = ENTRANCES | {"maybe_reset", "rand_action"}
+METHODS_THAT_COLLECTORS_CALL = STEP_METHODS | {"maybe_reset", "rand_action"}
 """Those, and the others that a collector calls."""
 
 
-class StandIn:
+class EnvProxy:
     """An env on the device that only passes on the data of its `host`, which is the same env on the CPU."""
 
     @property
-    def host(self) -> EnvBase:
+    def cpu_env(self) -> EnvBase:
         raise NotImplementedError
 
     @property
@@ -33,14 +33,18 @@ class StandIn:
         raise NotImplementedError
 
 
-def host_of(env: Any) -> Any:
+def cpu_env_of(env: Any) -> Any:
     """`env`, or the env that it stands in for."""
-    return env.host if isinstance(env, StandIn) else env
+    return env.cpu_env if isinstance(env, EnvProxy) else env
 
 
-def own_entrances(cls: type) -> list[str]:
-    """Those of `PUBLIC_STEPPING` that the user's class overrides."""
-    return [name for name in PUBLIC_STEPPING if any(is_users(base) and name in vars(base) for base in cls.__mro__)]
+def overridden_step_methods(cls: type) -> list[str]:
+    """Those of `METHODS_THAT_COLLECTORS_CALL` that the user's class overrides."""
+    return [
+        name
+        for name in METHODS_THAT_COLLECTORS_CALL
+        if any(is_users(base) and name in vars(base) for base in cls.__mro__)
+    ]
 
 
 def layers(env: EnvBase) -> list[Any]:
@@ -50,8 +54,8 @@ def layers(env: EnvBase) -> list[Any]:
 
 def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
     """The simulator inside `env`, and its transforms from the innermost. An env with its own steps stays whole."""
-    env = host_of(env)
-    if (type(env) is TransformedEnv or hasattr(type(env), "is_plain_wrapper")) and ENTRANCES.isdisjoint(vars(env)):
+    env = cpu_env_of(env)
+    if (type(env) is TransformedEnv or hasattr(type(env), "is_plain_wrapper")) and STEP_METHODS.isdisjoint(vars(env)):
         simulator, inner = unwrap(env.base_env)
         return simulator, inner + flatten(env.transform)
     return env, []

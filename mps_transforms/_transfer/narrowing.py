@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
-from .device_errors import device_fault
-from .devices import is_mps
+from .devices import device_fault, is_mps
 from .tensors import NARROW, keep_until_wait, move, narrow
 
 

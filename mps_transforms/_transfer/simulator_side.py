@@ -21,7 +21,7 @@ from .trees import KeySet, dtype_of, spec_keys, spec_leaves
 from .users_code import is_stock, is_users, replaced_methods
 
 
-def home_of(env: EnvBase) -> torch.device:
+def data_device_of(env: EnvBase) -> torch.device:
     """The device of an env's data, also when the env reports none."""
     if env.device is not None:
         return env.device
@@ -45,7 +45,7 @@ class SimulatorSide:
 
     def __init__(self, env: TransformedEnv, reads_all: bool) -> None:
         self.device = env.device
-        self.home = home_of(env)
+        self.home = data_device_of(env)
         self.action_keys = set(spec_keys(env.full_action_spec))
         self.reset_keys = env.reset_keys
         inputs = dict(spec_leaves(env.full_state_spec)) | dict(spec_leaves(env.full_action_spec))

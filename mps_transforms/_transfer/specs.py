@@ -10,11 +10,11 @@ from tensordict import NestedKey
 from torchrl.data import NonTensor, TensorSpec
 from torchrl.envs import EnvBase
 
+from .action_specs import remember_cpu_bounds
 from .crossing import Crossing
 from .paths import Path, key_of
 from .tensors import NARROW, check_size, conform
 from .trees import dtype_of, map_spec, spec_leaves
-from .twins import note_copy
 
 
 def cast_spec(spec: TensorSpec, crossing: Crossing, moves: Callable[[Path], bool]) -> Any:
@@ -35,7 +35,7 @@ def cast_spec(spec: TensorSpec, crossing: Crossing, moves: Callable[[Path], bool
     result = map_spec(spec, cast, crossing.data_device)
     for (path, leaf), (_, copy) in zip(spec_leaves(spec), spec_leaves(result), strict=True):
         if path[:1] == ("full_action_spec",):
-            note_copy(leaf, copy)
+            remember_cpu_bounds(leaf, copy)
     return result
 
 

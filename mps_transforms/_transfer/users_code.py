@@ -13,6 +13,21 @@ from typing import Any
 import numpy as np
 import torch
 
+# Giving one of the user's objects another class, which is still its own by name and by `isinstance`.
+
+
+_made: dict[tuple[type, ...], type] = {}
+
+
+def subclass_with(cls: type, before: type, *after: type) -> Any:
+    """A subclass of `cls` whose methods `before` overrides, and whose calls to `super()` reach `after`."""
+    bases = [before, *([] if any(issubclass(each, cls) for each in after) else [cls]), *after]
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "stock_class": cls}
+    if (key := (cls, before, *after)) not in _made:
+        _made[key] = type(cls.__name__, tuple(bases), names)
+    return _made[key]
+
+
 _LIBRARIES = sys.stdlib_module_names - {"unittest"} | {
     *("gymnasium", "mps_transforms", "numpy", "pyvers", "tensordict", "torch", "torchrl", "typing_extensions")
 }

@@ -11,19 +11,36 @@ from numbers import Real
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection, unravel_key
 from torch import Tensor
-from torchrl.envs import EnvBase, ObservationNorm, TransformedEnv
+from torchrl.envs import ActionMask, EnvBase, ObservationNorm, TransformedEnv
 
+from .._transfer.action_specs import synced_specs_of
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten
 from .._transfer.paths import path_of
 from .._transfer.tensors import conform
 from .._transfer.trees import dtype_of, spec_keys, unknown_key
-from .._transfer.twins import twins_of
 from .images import image_dims, image_keys
-from .masks import simulator_draws
 from .raw import raw_key
 from .stack import unshare_lazy_buffers
 from .stats import Moments
+
+# Who draws legal random actions: the spec, with the mask that an `ActionMask` writes, or the simulator's own rule.
+
+
+def action_masks(env: EnvBase) -> list[ActionMask]:
+    """The transforms of `env` that write a mask from its data into its spec."""
+    stack = flatten(env.transform) if isinstance(env, TransformedEnv) else []
+    return [transform for transform in stack if isinstance(transform, ActionMask)]
+
+
+def simulator_draws(env: EnvBase) -> bool:
+    """Whether random actions are left to a rule inside `env`. That rule wouldn't see what an `ActionMask` writes."""
+    while isinstance(env, TransformedEnv) and not action_masks(env):
+        env = env.base_env
+        if type(env).rand_action is not TransformedEnv.rand_action:
+            break
+    return type(env).rand_action is not EnvBase.rand_action and not action_masks(env)
+
 
 Dims = int | Sequence[int] | None
 
@@ -234,10 +251,10 @@ def measure(env: EnvBase, frames: int, measurements: Sequence[Measurement]) -> N
     """Feed each of `measurements` with `frames` frames of `env`, and at least two steps."""
     for transform in flatten(env.transform) if isinstance(env, TransformedEnv) else ():
         unshare_lazy_buffers(transform)  # A transform's `parent` is made of clones.
-    data, twins = env.reset(), twins_of(env)
+    data, synced_specs = env.reset(), synced_specs_of(env)
     draw = type(env).rand_action if simulator_draws(env) else EnvBase.rand_action
     for _ in range(max(2, math.ceil(frames / env.batch_size.numel()))):
-        twins.follow()
+        synced_specs.sync()
         stepped, data = env.step_and_maybe_reset(draw(env, data))
         for measurement in measurements:
             *parents, name = path_of(measurement.key)

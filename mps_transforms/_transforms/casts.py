@@ -13,6 +13,7 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import Transform
 
 from .. import _upstream
+from .._transfer.action_specs import SyncedSpecs, synced_specs_of
 from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, DeviceLike, available_device, device_of, resolve_device
 from .._transfer.layers import flatten
@@ -20,7 +21,6 @@ from .._transfer.paths import is_under, key_of
 from .._transfer.simulator_side import SimulatorSide, is_partial
 from .._transfer.specs import cast_spec
 from .._transfer.trees import as_keys, spec_keys, tensor_leaves, unknown_key, with_leaves
-from .._transfer.twins import Twins, twins_of
 from .norm import last_normaliser
 from .stack import env_of
 
@@ -33,7 +33,7 @@ class DeviceCast(Transform):
 
     # Worked out from the env when first needed, and forgotten when the env changes.
     _attached: bool
-    _twins: Twins | None
+    _synced_specs: SyncedSpecs | None
     _followed: bool | None
 
     def __init__(self, device: DeviceLike | None, keys: Sequence[NestedKey] = ()) -> None:
@@ -50,11 +50,11 @@ class DeviceCast(Transform):
         return self._crossing
 
     @property
-    def twins(self) -> Twins:
+    def synced_specs(self) -> SyncedSpecs:
         """The copies of the action spec of this cast's env."""
-        if self._twins is None:
-            self._twins = Twins() if (env := env_of(self)) is None else twins_of(env)
-        return self._twins
+        if self._synced_specs is None:
+            self._synced_specs = SyncedSpecs() if (env := env_of(self)) is None else synced_specs_of(env)
+        return self._synced_specs
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return a narrowed and moved copy of `tensordict`, which is left as it was."""
@@ -74,7 +74,7 @@ class DeviceCast(Transform):
 
     def _cross(self, given: TensorDictBase, output: TensorDictBase, resets: dict[NestedKey, Tensor]) -> TensorDictBase:
         crossing = self.crossing
-        self.twins.follow(on_device=self.device != CPU)
+        self.synced_specs.sync(on_device=self.device != CPU)
         if self._followed and crossing.simulator is not None:
             # Compose hands each transform the simulator's input, which those after the cast need on the device.
             _upstream.overwrite(given, crossing.to_device(given, also=crossing.simulator.action_keys))
@@ -115,7 +115,7 @@ class DeviceCast(Transform):
         self._forget()
 
     def _forget(self) -> None:
-        self._attached, self._twins, self._followed = False, None, None
+        self._attached, self._synced_specs, self._followed = False, None, None
         self._crossing.attach(None)
 
     def empty_cache(self) -> None:
@@ -132,7 +132,7 @@ class DeviceCast(Transform):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_crossing": None, "_twins": None}
+        return super().__getstate__() | {"_crossing": None, "_synced_specs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"device": available_device(state["device"])})
@@ -173,6 +173,8 @@ class SafeDeviceCast(DeviceCast):
         device: Where the data goes. `None` means `mps`, else `cuda`, else the CPU.
     """
 
+    __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.
+
     def __init__(self, device: DeviceLike | None = None) -> None:
         super().__init__(device)
 
@@ -187,6 +189,8 @@ class KeyedDeviceCast(DeviceCast):
         device: Where the policy is. `None` means `mps`, else `cuda`, else the CPU.
         keys: The policy's inputs. A key that names a group moves all of it.
     """
+
+    __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.
 
     def __init__(self, device: DeviceLike | None, keys: NestedKey | Iterable[NestedKey]) -> None:
         super().__init__(device, as_keys(keys))

@@ -49,6 +49,8 @@ class ObservationNorm(envs.ObservationNorm):
             counted after `freeze()` or `env.eval()`. A given `loc` and `scale` serve only until the first update.
     """
 
+    __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.
+
     stats: RunningStats
     loc: Tensor  # This and `scale` lie in `stats`.
     scale: Tensor

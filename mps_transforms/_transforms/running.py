@@ -10,12 +10,30 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
+from torchrl import envs
 from torchrl.envs import Transform
+from torchrl.envs.transforms import ModuleTransform
 
 from .._transfer.tensors import conform
+from .._transfer.users_code import is_stock
 from .casts import DeviceCast
 from .norm import ObservationNorm, normalisers
-from .stateless import is_stateless
+from .raw import KeepRaw
+
+# TorchRL's transforms that only map a step's entries, and so can be run again, or elsewhere.
+
+
+_STATELESS = (
+    *(envs.ObservationNorm, DeviceCast, envs.DTypeCastTransform, envs.ClipTransform, envs.SignTransform),
+    *(envs.CatTensors, envs.Stack, envs.RenameTransform, envs.SelectTransform, envs.ExcludeTransform),
+    *(envs.FlattenObservation, envs.UnsqueezeTransform, envs.PermuteTransform, ModuleTransform),
+    *(envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.Crop, envs.CenterCrop, KeepRaw),
+)
+
+
+def is_stateless(transform: Transform) -> bool:
+    """Whether `transform` is known to give the same for the same input, and to change nothing."""
+    return isinstance(transform, _STATELESS) and is_stock(transform)
 
 
 def hold(transforms: Sequence[Transform]) -> None:

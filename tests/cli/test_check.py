@@ -10,7 +10,7 @@ import pytest
 import torch
 from device import CPU, DEVICE, NAME, SOFTWARE
 
-from mps_transforms._cli import self_checks
+from mps_transforms._cli import check as self_checks
 from mps_transforms._cli.machine import is_software_device, machine
 from mps_transforms._cli.main import main
 

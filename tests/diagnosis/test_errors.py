@@ -4,8 +4,7 @@ from device import DEVICE
 from kit import MM_ERROR, acting
 from tensordict import TensorDict
 
-from mps_transforms._diagnosis.errors import add_note
-from mps_transforms._diagnosis.renamed import NEW_NAMES
+from mps_transforms._diagnosis.errors import NEW_NAMES, add_note
 
 pytestmark = pytest.mark.only_on("mps")
 

@@ -38,7 +38,7 @@ if __name__ == "__main__":
     seen = {"batch_waits": deque(maxlen=1), "paths": []}
     for module, name in (
         ("torchrl.collectors", "BaseCollector"),
-        ("mps_transforms._collector.base", "CurrentCollector"),
+        ("mps_transforms._collectors.base", "CurrentCollector"),
     ):
         after_import(module, lambda at=module, name=name: count_waits(getattr(sys.modules[at], name), *seen.values()))
     atexit.register(lambda: Path(report).write_text(json.dumps(softmps.counters() | seen, default=list)))

@@ -7,7 +7,7 @@ from torchrl.modules import ValueOperator
 from torchrl.objectives.value import GAE
 
 from mps_transforms import SafeDeviceCast
-from mps_transforms._ppo.advantages import Advantages
+from mps_transforms._ppo.agent import Advantages
 from mps_transforms._ppo.settings import Settings
 
 

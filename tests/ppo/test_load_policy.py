@@ -6,7 +6,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from mps_transforms import load_policy
 from mps_transforms._ppo.run_folder import RunFolder
-from mps_transforms._ppo.settings import chosen
+from mps_transforms._ppo.settings import merged_settings
 from mps_transforms._ppo.training import Training
 
 RUNS = [
@@ -19,7 +19,7 @@ RUNS = [
 
 @pytest.mark.parametrize("options", RUNS, ids=lambda options: options["env"])
 def test_it_takes_the_trained_actors_likeliest_action_whatever_the_exploration(options, tmp_path):
-    with Training(chosen(options | {"batch": 32, "hidden": (8,)}), DEVICE) as run:
+    with Training(merged_settings(options | {"batch": 32, "hidden": (8,)}), DEVICE) as run:
         run.advance()
         RunFolder(tmp_path, False, False).save(run.state())
     env, policy = load_policy(str(tmp_path), NAME)

@@ -3,7 +3,7 @@ from device import DEVICE
 from kit import assert_close
 from torch import nn
 
-from mps_transforms._ppo.optimizer import FlatAdam
+from mps_transforms._ppo.agent import FlatAdam
 
 
 def network():

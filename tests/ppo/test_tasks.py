@@ -12,7 +12,7 @@ from device import DEVICE, NAME, traffic
 
 from mps_transforms import export_policy, load_policy
 from mps_transforms._cli.main import main
-from mps_transforms._ppo.settings import chosen
+from mps_transforms._ppo.settings import merged_settings
 from mps_transforms._ppo.training import Training
 
 TASKS = """
@@ -82,7 +82,9 @@ def test_each_space_trains_resumes_plays_and_exports(name, capsys):
 @pytest.mark.parametrize("name", ["Mixed", "Planes"])
 def test_the_learner_waits_twice_and_images_reach_the_device_as_bytes(name):
     sys.path.insert(0, ".")
-    with Training(chosen({"env": f"tasks:{name}-v0", "batch": 16, "minibatch": 4, "hidden": (4,)}), DEVICE) as run:
+    with Training(
+        merged_settings({"env": f"tasks:{name}-v0", "batch": 16, "minibatch": 4, "hidden": (4,)}), DEVICE
+    ) as run:
         batch = run._collector.next()
         with traffic() as spent:
             run.agent.learn(batch)

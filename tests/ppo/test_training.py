@@ -2,14 +2,16 @@ import pytest
 import torch
 from device import DEVICE, traffic
 
-from mps_transforms._ppo.settings import chosen
+from mps_transforms._ppo.settings import merged_settings
 from mps_transforms._ppo.training import Training
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
 @pytest.mark.parametrize("preset", ["tutorial", "wide"])
 def test_the_waits_of_a_whole_batch_with_its_checkpoint(env, preset):
-    with Training(chosen({"env": env, "preset": preset, "envs": 4, "batch": 128, "minibatch": 16}), DEVICE) as run:
+    with Training(
+        merged_settings({"env": env, "preset": preset, "envs": 4, "batch": 128, "minibatch": 16}), DEVICE
+    ) as run:
         run.advance()
         with traffic() as spent:
             run.advance(), run.state()
@@ -20,7 +22,7 @@ def test_the_waits_of_a_whole_batch_with_its_checkpoint(env, preset):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_actor_follows_the_weights_and_the_running_statistics(workers):
     options = {"env": "Pendulum-v1", "preset": "wide", "envs": 2, "batch": 32, "workers": workers, "lr": 0.01}
-    with Training(chosen(options), DEVICE) as run:
+    with Training(merged_settings(options), DEVICE) as run:
         norm = run.env.transform[0]
         before = norm.loc.clone()
         run.advance()

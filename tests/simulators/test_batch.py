@@ -20,7 +20,7 @@ from kit import assert_same, ready
 from torchrl import envs
 
 from mps_transforms import diagnose, make_collector
-from mps_transforms._simulators.cores import fast_cores
+from mps_transforms._simulators.processes import fast_cores
 
 pytestmark = pytest.mark.processes
 

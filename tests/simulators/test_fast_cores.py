@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mps_transforms._simulators import cores
+from mps_transforms._simulators import processes as cores
 
 pytestmark = pytest.mark.processes
 

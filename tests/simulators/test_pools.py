@@ -6,7 +6,7 @@ from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics, Trans
 from kit import assert_on, assert_same, collecting, ready
 from torchrl.envs import StepCounter
 
-from mps_transforms._simulators.cores import fast_cores
+from mps_transforms._simulators.processes import fast_cores
 
 SHORT = {"num_envs": 3, "max_episode_steps": 6, "seed": 5}
 

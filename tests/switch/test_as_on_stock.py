@@ -235,7 +235,7 @@ COLLECTOR_CALLS = {
 COLLECTORS_ELSEWHERE = {
     *("start", "pause", "async_shutdown"),  # Stock TorchRL would use the device from a second thread.
     *("weight_updater", "register_scheme_receiver", "get_cached_weights"),  # In test_collectors.py and test_base.py.
-    *("enable_profile", "frames_per_batch_worker", "worker_policy_versions"),  # In tests/collector/test_arguments.py.
+    *("enable_profile", "frames_per_batch_worker", "worker_policy_versions"),  # In tests/collectors/test_arguments.py.
 }
 COLLECTORS = {
     "env and policy there": lambda: {"create_env_fn": seeded("stack")},

@@ -11,7 +11,8 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from mps_transforms import install
-from mps_transforms._switch import background, buffers, collectors, envs, learners, trainers
+from mps_transforms._switch import background, buffers, collectors, envs, learners
+from mps_transforms._switch import learners as trainers
 
 pytestmark = pytest.mark.only_on("mps")
 
