@@ -1,4 +1,8 @@
-"""Which files are the program's own. This imports no PyTorch."""
+"""Telling the files of the user's program from the files of Python and of installed packages.
+
+Reports use this to point at the user's own line, and `mps-transforms run` to rewrite only the user's modules.
+This module is needed before the program has imported PyTorch, so it imports no PyTorch itself.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,19 @@ import functools
 import os
 import sysconfig
 from pathlib import Path
+
+# These are recognised by name, since an editable install can lie in any folder.
+_KNOWN_PACKAGES = ("torch", "tensordict", "torchrl", "mps_transforms")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_program_file(module: str, file: str) -> bool:
+    """Whether `file`, the source of the module named `module`, is part of the user's program."""
+    package, _, _ = module.partition(".")
+    folders = Path(file).parts
+    is_installed = package in _KNOWN_PACKAGES or "site-packages" in folders or "dist-packages" in folders
+    is_standard = file.startswith(_STDLIB_FOLDERS) or file.startswith("<frozen")  # As in "<frozen runpy>".
+    return not (is_installed or is_standard)
 
 
 def _standard_library_folders() -> tuple[str, ...]:
@@ -20,15 +37,6 @@ def _standard_library_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
-# `is_program_file` runs inside import hooks, which must not import. The first call to `sysconfig` does, so it is here.
+# Computed up front: the first call to `sysconfig` imports a module, and `is_program_file` runs inside import hooks,
+# which must not import.
 _STDLIB_FOLDERS = _standard_library_folders()
-
-
-@functools.lru_cache(maxsize=4096)
-def is_program_file(module: str, file: str) -> bool:
-    """Whether `file`, which holds `module`, is part of the program, and not of Python or an installed package."""
-    return not (
-        module.partition(".")[0] in ("torch", "tensordict", "torchrl", "mps_transforms")  # Editable ones lie anywhere.
-        or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-        or file.startswith((*_STDLIB_FOLDERS, "<frozen"))
-    )

@@ -1,1 +1,1 @@
-"""Narrowing and transfer: the only code that changes a tensor's dtype or device on its way to and from the learner."""
+"""Moving tensors, tensordicts and specs between the CPU and the device, and converting float64, which `mps` lacks."""

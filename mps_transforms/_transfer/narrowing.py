@@ -1,4 +1,9 @@
-"""Letting code that puts float64 on `mps` run as it is, in float32."""
+"""Letting code that puts float64 on `mps` run unchanged, in float32.
+
+To *narrow* is to convert float64 to float32 (and complex128 to complex64), since `mps` lacks the wider dtypes.
+`mps_transforms.install()` runs an env or a collector within `Narrowing` when it has to leave that object on `mps`,
+for example because the user's env computes there.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +22,38 @@ from .tensors import NARROW, keep_until_wait, move, narrow
 
 
 class Narrowing(TorchFunctionMode):
-    """Within the block, an operation that `mps` refuses for its float64, or for an input on the CPU, is tried again.
+    """A mode that retries an operation which `mps` has refused, after repairing its arguments.
 
-    What works without the block works the same within it.
+    After an error about float64, the arguments are narrowed. After an error about mixed devices, they are moved to
+    `mps`. Each repair is tried at most once, and an operation that works without the mode is left alone.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.to and args[0].is_cpu and any(map(is_mps, (*args, *(kwargs or {}).values()))):
-            keep_until_wait(args[:1])  # TorchRL uploads without waiting, and then drops the source.
-        menders, kwargs = {"float64": _narrowed, "device": _on_mps}, kwargs or {}
+        kwargs = kwargs or {}
+        if func is Tensor.to and args[0].is_cpu and any(map(is_mps, (*args, *kwargs.values()))):
+            # TorchRL uploads without blocking and then drops the CPU tensor, which `mps` may not have read yet.
+            keep_until_wait([args[0]])
+        untried_repairs = {"float64": _narrowed, "device": _on_mps}  # By the kind of error that `device_fault` names.
         while True:
             try:
                 return func(*args, **kwargs)
             except (TypeError, RuntimeError) as error:
-                mend = menders.pop(device_fault(error) or "", None)
-                if mend is None or _writes_to_the_cpu(func, args):
+                fault = device_fault(error)
+                # A write into a CPU tensor can't be repaired: it would go to the repaired copy, and be lost.
+                if fault not in untried_repairs or _writes_to_cpu_tensor(func, args):
                     raise
-            if func in (Tensor.numpy, Tensor.__array__):
-                args = (args[0].cpu(), *args[1:])
+                repair = untried_repairs.pop(fault)
+            if func in (Tensor.numpy, Tensor.__array__):  # These need their tensor on the CPU instead.
+                tensor, *other_args = args
+                args = (tensor.cpu(), *other_args)
             else:
-                args, kwargs = _upstream.tree_map(mend, (args, kwargs))
-                func = Tensor.float if func is Tensor.double else func
+                args, kwargs = _upstream.tree_map(repair, (args, kwargs))
+                if func is Tensor.double:
+                    func = Tensor.float
 
 
 def narrowing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function` within `Narrowing`. Code that is being compiled has no use for a second try."""
+    """Call `function` within `Narrowing`, except under `torch.compile`, where a traced operation can't be retried."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
     with Narrowing():
@@ -49,31 +61,46 @@ def narrowing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def keep_narrowing(thing: object, *names: str, call: Callable[..., Any] = narrowing) -> None:
-    """From now on, have `call` make each call of these methods of `thing`."""
+    """Make the methods `names` of the object `thing` always run within `Narrowing`, or through the wrapper `call`.
+
+    `thing.name(x)` becomes `call(type(thing).name, thing, x)`. A method that `thing` has already replaced is skipped.
+    """
     for name in names:
+        # Unlike a closure, a partial of a module-level function can be pickled and deep-copied along with `thing`.
         vars(thing).setdefault(name, functools.partial(_method, call, name, thing))
 
 
 def _method(call: Callable[..., Any], name: str, thing: object, *args: Any, **kwargs: Any) -> Any:
+    """Run the class's method `name` on `thing`, through `call`."""
     return call(getattr(type(thing), name), thing, *args, **kwargs)
 
 
-def _writes_to_the_cpu(func: Any, args: Any) -> bool:
-    """Then a mended copy of the target would take the result."""
+def _writes_to_cpu_tensor(func: Any, args: Any) -> bool:
+    """Whether `func` is an in-place operation, such as `__iadd__`, `__setitem__` or `add_`, on a CPU tensor."""
     name = getattr(func, "__name__", "")
-    in_place = name.startswith("__i") or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    return in_place and isinstance(args[0], Tensor) and args[0].is_cpu
+    is_in_place_operator = name.startswith("__i") or name == "__setitem__"
+    is_in_place_method = name.endswith("_") and not name.endswith("__")
+    return (is_in_place_operator or is_in_place_method) and isinstance(args[0], Tensor) and args[0].is_cpu
 
 
 def _narrowed(value: Any) -> Any:
+    """Narrow an argument that is a tensor, an array or a dtype. Return any other argument unchanged."""
     if isinstance(value, Tensor) and value.dtype in NARROW:
-        keep_until_wait([value := narrow(value)])  # The caller may upload it without waiting.
-    elif isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64:
+        narrowed = narrow(value)
+        keep_until_wait([narrowed])  # The operation may upload this temporary without blocking, so keep it alive.
+        return narrowed
+    if isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64:
         return value.astype(np.float32)
-    elif isinstance(value, torch.dtype):
+    if isinstance(value, torch.dtype):
         return NARROW.get(value, value)
-    return torch.float32 if value is float else value
+    if value is float:  # PyTorch reads `dtype=float` as float64.
+        return torch.float32
+    return value
 
 
 def _on_mps(value: Any) -> Any:
-    return move([value], torch.device("mps", 0))[0] if isinstance(value, Tensor) else value
+    """Move an argument that is a tensor to `mps`. Return any other argument unchanged."""
+    if not isinstance(value, Tensor):
+        return value
+    (moved,) = move([value], torch.device("mps", 0))
+    return moved
