@@ -1,1 +1,1 @@
-"""Finding out why: `diagnose` and `watch_transfers`."""
+"""Tools that explain why a setup fails or is slow on `mps`: `diagnose`, `watch_transfers` and notes on errors."""

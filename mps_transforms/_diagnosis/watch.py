@@ -1,4 +1,9 @@
-"""Count what crosses between the CPU and the device, and find the lines of source that make it cross."""
+"""`watch_transfers`: count copies between the CPU and the device, and waits, and find the lines that cause them.
+
+An *upload* is a copy to the device, and a *download* is a copy to the CPU. A *wait* is a GPU synchronisation: Python
+stops until the device has finished its queue. The counts are inferred from the operators that PyTorch runs, which
+`observer.Observer`, a dispatch mode, reports. The call stack shows which line of source is responsible.
+"""
 
 import contextlib
 import dataclasses
@@ -15,14 +20,25 @@ import torch
 from .._own_code import is_program_file
 from . import observer
 
-_SHOWN = 10
-# Python can't go on until it has read the result's shape, or a Python value.
-_WAITING = {"nonzero", "masked_select", "repeat_interleave", "bincount", "equal"}
-_WAITING |= {"_unique", "_unique2", "unique_consecutive", "unique_dim"}
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-# Frames that only pass a call on, and so explain nothing.
-_PLUMBING: tuple[str, ...] = (__name__, observer.__name__, "contextlib", "torch._", "torch.utils._device")
-_PLUMBING += ("mps_transforms._hook", "torch.mps", "torch.cuda", "torch.accelerator")
+_LINES_SHOWN = 10
+
+# These operators wait, because the shape of their result depends on the data or, for `equal`, the result is a bool.
+_WAITING_OPERATORS = {"nonzero", "masked_select", "repeat_interleave", "bincount", "equal"}
+_WAITING_OPERATORS |= {"_unique", "_unique2", "unique_consecutive", "unique_dim"}
+_INDEXING_OPERATORS = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+# Modules whose names start like this only pass a call on, so their lines are never reported.
+_SKIPPED_MODULES = (
+    __name__,
+    observer.__name__,
+    "mps_transforms._hook",
+    "contextlib",
+    "torch._",
+    "torch.utils._device",
+    "torch.mps",
+    "torch.cuda",
+    "torch.accelerator",
+)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -33,10 +49,23 @@ class _Counts:
     bytes_up: int = 0
     bytes_down: int = 0
 
+    def _add(self, other: "_Counts") -> None:
+        self.waits += other.waits
+        self.uploads += other.uploads
+        self.downloads += other.downloads
+        self.bytes_up += other.bytes_up
+        self.bytes_down += other.bytes_down
+
 
 @dataclasses.dataclass
 class Line(_Counts):
-    """What one line of your source cost. `via` is the library line that did the work for it, or empty."""
+    """The counts for one line of your source.
+
+    Attributes:
+        file: The path of the source file.
+        number: The line number.
+        via: The line in a library that your line called and that did the work. It is empty if your line did the work.
+    """
 
     file: str
     number: int
@@ -44,7 +73,7 @@ class Line(_Counts):
 
 
 class Transfers(_Counts):
-    """What a `watch_transfers` block has cost so far. Print it to see the lines that cost the most waits.
+    """The counts of a `watch_transfers` block so far. Print it to see the lines that cause the most waits.
 
     Attributes:
         waits: Times that Python waited for the device.
@@ -60,25 +89,33 @@ class Transfers(_Counts):
 
     @property
     def lines(self) -> list[Line]:
-        """The same counts for each `file`, `number` and `via`, the most waits first."""
-        return sorted(self._lines.values(), key=lambda line: (-line.waits, -line.uploads - line.downloads))
+        """The counts for each line of source, sorted with the most waits first, and then the most copies."""
+        return sorted(self._lines.values(), key=lambda line: (line.waits, line.uploads + line.downloads), reverse=True)
 
     def __repr__(self) -> str:
         rows = [
             f"waits: {self.waits:,}, uploads: {self.uploads:,} ({self.bytes_up:,} bytes), "
             f"downloads: {self.downloads:,} ({self.bytes_down:,} bytes)"
         ]
-        if lines := self.lines:
+        lines = self.lines
+        shown, hidden = lines[:_LINES_SHOWN], lines[_LINES_SHOWN:]
+        if shown:
             rows.append(f"{'waits':>9} {'uploads':>9} {'downloads':>9}  line")
-        for line in lines[:_SHOWN]:
+        for line in shown:
             counts = f"{line.waits:9,} {line.uploads:9,} {line.downloads:9,}"
             source = linecache.getline(line.file, line.number).strip()
             rows.append(f"{counts}  {Path(line.file).name}:{line.number}  {source}".rstrip())
             if line.via:
-                rows.append(f"{'':{len(counts)}}    via {line.via}")
-        if rest := lines[_SHOWN:]:
-            rows.append(f"{sum(line.waits for line in rest):9,} in the {len(rest):,} more that `.lines` holds")
+                rows.append(" " * len(counts) + f"    via {line.via}")
+        if hidden:
+            rows.append(f"{sum(line.waits for line in hidden):9,} in {len(hidden):,} more lines; see `.lines`")
         return "\n".join(rows)
+
+    def _record(self, counts: _Counts, file: str, number: int, via: str) -> None:
+        """Add `counts` to the totals, and to those of one line."""
+        self._add(counts)
+        line = self._lines.setdefault((file, number, via), Line(file, number, via))
+        line._add(counts)
 
 
 @contextlib.contextmanager
@@ -89,10 +126,12 @@ def watch_transfers() -> Iterator[Transfers]:
     data-dependent shape, indexing with a mask or with CPU indices, or a `synchronize()`.
 
     The block watches the thread that opened it, and that thread's backward passes. It doesn't see other threads,
-    worker processes, or copies and waits inside one of PyTorch's kernels or inside compiled code. While it is
-    watched, PyTorch takes the gradient of `max()`, `prod` and `cumprod` without its usual wait. `x[mask] = 0`
-    counts as a wait even where PyTorch avoids one. Blocks nest. Every operator is slower inside one, so time
-    your code outside it.
+    worker processes, or copies and waits inside one of PyTorch's kernels or inside compiled code. Blocks nest. Every
+    operator is slower inside a block, so time your code outside it.
+
+    Two counts differ from those of unwatched code. The gradients of `max()`, `prod` and `cumprod` usually wait, but
+    inside the block PyTorch computes them by other formulas, which don't. And `x[mask] = 0` always counts as a wait,
+    even where PyTorch avoids one.
 
     Example:
         >>> with watch_transfers() as seen:
@@ -102,81 +141,105 @@ def watch_transfers() -> Iterator[Transfers]:
     """
     counter = _Counter()
     with observer.observing(counter):
-        yield counter.seen
+        yield counter.transfers
 
 
 class _Counter(observer.Observer):
+    """Works out what each operator copies and whether it waits, and records that in `transfers`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.script = next(self.frames()).f_code.co_filename  # It is the user's, even when it is installed.
-        self.seen = Transfers()
+        self.transfers = Transfers()
+        # The file with the `with` statement counts as the user's code, even if it is part of an installed package.
+        caller = next(self._frames())
+        self._opening_file = caller.f_code.co_filename
 
     def on_synchronize(self) -> None:
-        self.count(waits=1)
+        self._count(_Counts(waits=1))
 
     def on_operator(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if name == "_to_copy":
-            self.copy(result, args[0], kwargs.get("non_blocking", False))
-        elif name == "copy_":
-            self.copy(*args)
+        if name == "_to_copy":  # From `to()` and `cpu()`.
+            self._count_copy(result, source=args[0], non_blocking=kwargs.get("non_blocking", False))
+        elif name == "copy_":  # Its arguments are those of `_count_copy`.
+            self._count_copy(*args)
         elif name == "_foreach_copy_":
-            for destination, source in zip(args[0], args[1], strict=True):
-                self.copy(destination, source, *args[2:])
-        elif name == "_local_scalar_dense" and _on_device(args[0]):
-            self.count(waits=1, downloads=1, bytes_down=args[0].itemsize)
-        elif name in _WAITING and _on_device(args[0]):
-            self.count(waits=1)
-        elif name in _INDEXING and _on_device(args[0]):
-            for index in args[1]:
+            destinations, sources, *optional_non_blocking = args
+            for destination, source in zip(destinations, sources, strict=True):
+                self._count_copy(destination, source, *optional_non_blocking)
+        elif name == "_local_scalar_dense" and _is_on_device(args[0]):  # From `item()`, `float()` and `bool()`.
+            self._count(_Counts(waits=1, downloads=1, bytes_down=args[0].itemsize))
+        elif name in _WAITING_OPERATORS and _is_on_device(args[0]):
+            self._count(_Counts(waits=1))
+        elif name in _INDEXING_OPERATORS and _is_on_device(args[0]):
+            indices = args[1]  # One for each dimension, with `None` for a dimension that is taken whole.
+            for index in indices:
                 if index is not None:
-                    self.index(index)
+                    self._count_index(index)
 
-    def index(self, index: torch.Tensor) -> None:
-        mask = index.dtype in (torch.bool, torch.uint8)
-        if index.is_cpu:  # A mask goes up as one list of positions for each of its dimensions.
-            lists, size = (index.ndim, int(index.count_nonzero()) * 8) if mask else (1, index.nbytes)
-            self.count(waits=lists, uploads=lists, bytes_up=lists * size)
-        elif mask:
-            self.count(waits=1)
+    def _count_copy(self, destination: torch.Tensor, source: Any, non_blocking: bool = False) -> None:
+        """Count a copy if it crosses between the CPU and the device. `source` may be a Python number."""
+        source_is_on_cpu = not isinstance(source, torch.Tensor) or source.is_cpu
+        is_upload = source_is_on_cpu and _is_on_device(destination)
+        is_download = destination.is_cpu and _is_on_device(source)
+        if not (is_upload or is_download) or destination.numel() == 0:
+            return
+        size = destination.numel() * destination.itemsize
+        waits = 0 if non_blocking else 1
+        if is_upload:
+            self._count(_Counts(waits=waits, uploads=1, bytes_up=size))
+        else:
+            self._count(_Counts(waits=waits, downloads=1, bytes_down=size))
 
-    def copy(self, destination: torch.Tensor, source: Any, non_blocking: bool = False) -> None:
-        up = _on_device(destination) and (not isinstance(source, torch.Tensor) or source.is_cpu)
-        down = destination.is_cpu and _on_device(source)
-        if (up or down) and (size := destination.numel() * destination.itemsize):
-            moved = {"uploads": 1, "bytes_up": size} if up else {"downloads": 1, "bytes_down": size}
-            self.count(waits=int(not non_blocking), **moved)
+    def _count_index(self, index: torch.Tensor) -> None:
+        """Count the cost of indexing a tensor on the device with `index`."""
+        is_mask = index.dtype in (torch.bool, torch.uint8)
+        if index.is_cpu and is_mask:
+            # PyTorch turns the mask into a tensor of int64 positions for each of its dimensions, and uploads each.
+            bytes_each = int(index.count_nonzero()) * torch.int64.itemsize
+            self._count(_Counts(waits=index.ndim, uploads=index.ndim, bytes_up=index.ndim * bytes_each))
+        elif index.is_cpu:
+            self._count(_Counts(waits=1, uploads=1, bytes_up=index.nbytes))
+        elif is_mask:  # The number of selected elements has to be read from the device.
+            self._count(_Counts(waits=1))
 
-    def count(self, **amounts: int) -> None:
-        place = self.place()
-        for counts in (self.seen, self.seen._lines.setdefault(place, Line(*place))):
-            for name, amount in amounts.items():
-                setattr(counts, name, getattr(counts, name) + amount)
-
-    def place(self) -> tuple[str, int, str]:
-        """The innermost line of the user's, and the library line beneath it that explains the most."""
-        below = []
-        for frame in self.frames():
+    def _count(self, counts: _Counts) -> None:
+        """Charge `counts` to the innermost line of the user's code, or else to the outermost frame."""
+        library_frames = []
+        for frame in self._frames():
             file = frame.f_code.co_filename
-            if file == self.script or is_program_file(_module(frame), file):
+            if file == self._opening_file or is_program_file(_module_name(frame), file):
                 break
-            below.append(frame)
-        # TorchRL's reason for a copy says more than the line of tensordict or PyTorch that makes it.
-        via = min(below, key=lambda frame: _module(frame).startswith(("torch.", "tensordict.")), default=None)
-        return file, frame.f_lineno, f"{_module(via)}:{via.f_lineno} in {via.f_code.co_name}" if via else ""
+            library_frames.append(frame)
+        self.transfers._record(counts, file, frame.f_lineno, _describe_library_line(library_frames))
 
-    def frames(self) -> Iterator[FrameType]:
-        # Autograd's thread works for a caller that is blocked in backward(), so its stack goes on there.
-        caller = observer.frame_of(self.thread) if threading.get_ident() != self.thread else None
-        for frame in (inspect.currentframe(), caller):
+    def _frames(self) -> Iterator[FrameType]:
+        """Yield the frames that led to this call, the innermost first, except those of `_SKIPPED_MODULES`."""
+        stacks = [inspect.currentframe()]
+        if threading.get_ident() != self.thread:
+            # This is autograd's worker thread. The user's line is in the watched thread, blocked in `backward()`.
+            stacks.append(observer.frame_of(self.thread))
+        for frame in stacks:
             while frame is not None:
-                if not _module(frame).startswith(_PLUMBING):
+                if not _module_name(frame).startswith(_SKIPPED_MODULES):
                     yield frame
                 frame = frame.f_back
 
 
-def _on_device(value: Any) -> bool:
+def _describe_library_line(frames: list[FrameType]) -> str:
+    """Choose the most telling of the library `frames`, which come innermost first, and give its module and line.
+
+    A line of TorchRL shows why a copy is made, whereas the line of tensordict or PyTorch under it only shows how.
+    """
+    if not frames:
+        return ""
+    high_level = [frame for frame in frames if not _module_name(frame).startswith(("torch.", "tensordict."))]
+    chosen = high_level[0] if high_level else frames[0]
+    return f"{_module_name(chosen)}:{chosen.f_lineno} in {chosen.f_code.co_name}"
+
+
+def _is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
-def _module(frame: FrameType) -> str:
+def _module_name(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""

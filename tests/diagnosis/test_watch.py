@@ -280,7 +280,7 @@ def test_a_long_report_sums_up_the_rest():
     with watched() as seen:
         exec("x.cpu()\n" * 13, {"x": x})
     assert len(seen.lines) == 13
-    assert str(seen).splitlines()[12:] == ["        3 in the 3 more that `.lines` holds"]
+    assert str(seen).splitlines()[12:] == ["        3 in 3 more lines; see `.lines`"]
 
 
 def test_work_on_the_cpu_costs_nothing():
