@@ -1,1 +1,1 @@
-"""A policy with its env's transforms, as a program that needs only PyTorch."""
+"""`export_policy`, which turns a policy and its env's transforms into a program that needs only PyTorch."""
