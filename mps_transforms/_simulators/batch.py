@@ -1,4 +1,9 @@
-"""`SimulatorBatch`: Gymnasium envs as one vector env, in any number of processes. Importing this imports Gymnasium."""
+"""`SimulatorBatch`: the Gymnasium vector env that `mps_ready(..., num_envs=n)` builds, in any number of processes.
+
+A *simulator* is one Gymnasium env of the batch. The simulators are divided into *blocks*, one for each process. This
+process steps the first block, while a *helper*, which is a child process, steps each of the others. Importing this
+module imports Gymnasium.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +32,19 @@ _HOW_TO_REACH = (
 
 
 class SimulatorBatch(VectorEnv):
-    """A vector env of `count` envs, each made by `make`. They are divided into blocks, one for each process.
+    """A vector env of `count` envs, each made by `make`. `example` is such an env, and only shows the spaces.
 
-    `example` is one such env, which only shows the spaces.
-    This process steps the first block while a helper process steps each of the others. No env resets by itself: the
-    caller passes a `reset_mask`. After `close`, the next use makes the envs again.
+    No env resets by itself: the caller passes a `reset_mask`. After `close`, the next use makes the envs again.
 
     Attributes:
         make: The function that makes one env.
-        wrappers: Those of an env's wrappers that may change its observations or actions.
+        wrappers: The Gymnasium wrappers that may change an env's observations or actions. `export_policy` names them.
         info_paths: The entries of the envs' `info` that steps and resets report. All others are dropped.
         is_edited: Whether `map_simulators` has been called. Making the envs again could then lose an edit.
     """
 
     autoreset_mode = AutoresetMode.DISABLED
-    _is_built = False
+    _is_built = False  # Once it is true, `__setattr__` refuses new attributes.
 
     def __init__(self, make: Callable[[], gymnasium.Env], example: gymnasium.Env, count: int, processes: int) -> None:
         self.num_envs = count
@@ -61,7 +64,7 @@ class SimulatorBatch(VectorEnv):
         self._own_block: Block | None = None
         self._helpers: list[Helper] = []
         self._has_stats = bool(read_stats(example))
-        self._stats_at_close: list[WrapperStats] = []
+        self._stats_at_close: list[WrapperStats] = []  # The envs get these back when they are made again.
         self._start()
         self._is_built = True
 
@@ -71,7 +74,7 @@ class SimulatorBatch(VectorEnv):
             actions = list(iterate(self.action_space, actions))
         elif isinstance(actions, np.ndarray) and isinstance(self.single_action_space, gymnasium.spaces.Discrete):
             actions = actions.ravel().tolist()  # Some envs use the action as an index, which must be Python's int.
-        outcome = self._joined(self._call_blocks("step", actions))
+        outcome = self._concatenate(self._call_blocks("step", actions))
         # An env with several objectives has a vector of rewards. Any other has one, which needs no dimension.
         rewards = outcome.rewards[:, 0] if outcome.rewards.shape[1] == 1 else outcome.rewards
         return outcome.observations, rewards, outcome.terminated, outcome.truncated, self._as_info(outcome.info)
@@ -86,7 +89,7 @@ class SimulatorBatch(VectorEnv):
             seeds = seed if isinstance(seed, Sequence) else range(seed, seed + self.num_envs)
             for index in np.flatnonzero(mask).tolist():
                 requests[index] = {**common, "seed": seeds[index]}
-        outcome = self._joined(self._call_blocks("reset", requests))
+        outcome = self._concatenate(self._call_blocks("reset", requests))
         return outcome.observations, self._as_info(outcome.info)
 
     def render(self) -> tuple[Any, ...]:
@@ -99,7 +102,7 @@ class SimulatorBatch(VectorEnv):
         return self._map(function, arguments)
 
     def read_stats(self) -> list[WrapperStats]:
-        """The statistics of each env's normalising wrappers. They can still be read after `close`."""
+        """Copy the statistics of each env's `NormalizeObservation` and `NormalizeReward`, also after `close`."""
         if self._own_block is None or not self._has_stats:
             return self._stats_at_close
         return self._map(read_stats, [()] * self.num_envs)
@@ -113,18 +116,21 @@ class SimulatorBatch(VectorEnv):
 
     def close(self, **kwargs: Any) -> None:
         """Close the envs and end the helpers."""
-        own_block, helpers = self._own_block, self._helpers
+        own_block = self._own_block
+        helpers = self._helpers
         try:
             if all(helper.can_answer() for helper in helpers):  # A helper that is stuck or dead couldn't answer.
                 self._stats_at_close = self.read_stats()
         finally:
-            self._own_block, self._helpers = None, []
+            self._own_block = None
+            self._helpers = []
             for helper in helpers:
                 helper.close()
             if own_block is not None:
                 own_block.close()
 
     def _ensure_started(self) -> Block:
+        """Return this process's block. If the batch was closed, make the envs again first."""
         if self._own_block is not None:
             return self._own_block
         if self.is_edited:
@@ -135,6 +141,7 @@ class SimulatorBatch(VectorEnv):
         return self._start()
 
     def _start(self) -> Block:
+        """Start the helpers, make the envs in all processes at the same time, and return this process's block."""
         own_slice, *helper_slices = self._slices
         helpers = [Helper(f"the helper for envs {each.start} to {each.stop - 1}") for each in helper_slices]
         try:
@@ -147,7 +154,8 @@ class SimulatorBatch(VectorEnv):
             for helper in helpers:
                 helper.close()
             raise
-        self._own_block, self._helpers = own_block, helpers
+        self._own_block = own_block
+        self._helpers = helpers
         if self._stats_at_close:
             self.write_stats(self._stats_at_close)
         return own_block
@@ -161,18 +169,20 @@ class SimulatorBatch(VectorEnv):
         return [own_outcome, *(helper.answer() for helper in self._helpers)]
 
     def _map(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Call `function(env, *env_arguments)` for each env in its own process, and return the results in order."""
         own_block = self._ensure_started()
         # All requests are pickled first, so that a function which can't be sent changes no env.
         requests = [pickle_call("map", function, arguments[envs]) for envs in self._slices[1:]]
         for helper, request in zip(self._helpers, requests, strict=True):
             helper.ask(request)
-        own_arguments = copy.deepcopy(arguments[self._slices[0]])  # A helper's envs get copies too.
+        own_arguments = copy.deepcopy(arguments[self._slices[0]])  # A helper gets copies, so this block must too.
         results = own_block.map(function, own_arguments)
         for helper in self._helpers:
             results += helper.answer()
         return results
 
-    def _joined(self, outcomes: list[Outcome]) -> Outcome:
+    def _concatenate(self, outcomes: list[Outcome]) -> Outcome:
+        """Join the outcomes of all blocks, field by field. A field is `None` in all of them or in none."""
         if len(outcomes) == 1:
             return outcomes[0]
         observations, *other_fields = zip(*outcomes, strict=True)
@@ -180,7 +190,7 @@ class SimulatorBatch(VectorEnv):
         return Outcome(block.concatenate(self.single_observation_space, observations), *others)
 
     def _as_info(self, columns: Any) -> dict[str, Any]:
-        """The named entries as a vector env's `info`: nested dicts with an array for each entry."""
+        """Turn an array with a column for each of `info_paths` into a vector env's `info`: nested dicts of arrays."""
         info: dict[str, Any] = {}
         for index, path in enumerate(self.info_paths):
             group = info
@@ -195,9 +205,10 @@ class SimulatorBatch(VectorEnv):
         return vars(self)
 
     def __del__(self) -> None:
-        """Do nothing, since each helper ends when it is dropped. `VectorEnv` would call `close`, which may wait."""
+        """Do nothing, since a helper ends when it is garbage-collected. `VectorEnv` would `close`, which may block."""
 
-    # Every other way to a simulator is refused, because it would reach only the envs of this process.
+    # Only `map_simulators` reaches the simulators. Attributes and indexing are refused, because they could reach only
+    # the envs of this process.
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"A batch has no attribute {name!r}. {_HOW_TO_REACH}")

@@ -1,4 +1,9 @@
-"""`map_simulators`: calling the user's function on each simulator under a TorchRL env."""
+"""The work behind `env.map_simulators(function, *values)`, which calls the user's function on each simulator.
+
+A *simulator* is a single Gymnasium env with its wrappers, or a TorchRL env that wraps no Gymnasium env. It may be one
+of many in a `SerialEnv`, a vector env, or a `BatchEnv`. The last is what `mps_ready(..., num_envs=n)` builds, and it
+can send a function to simulators in other processes. A collector's `map_simulators` uses this module too.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +21,23 @@ from . import gymnasium_envs
 from .batch_env import BatchEnv
 
 mapped: weakref.WeakSet[EnvBase] = weakref.WeakSet()
-"""The envs whose simulators `map_simulators` has reached. A collector refuses to build those anew in workers."""
+"""The envs that `map_simulators` may have edited. A collector won't rebuild them in workers, which loses edits."""
 
 copied_to_workers: weakref.WeakSet[EnvBase] = weakref.WeakSet()
 """The envs that a collector's workers have copies of. `env.map_simulators` warns that it doesn't reach the copies."""
 
 
 def innermost(env: EnvBase) -> Any:
-    """The TorchRL env under all the transforms of `env`. Under the switch, it is the CPU env behind the proxy."""
+    """Return the TorchRL env beneath all the transforms of `env`.
+
+    After `mps_transforms.install()`, either of the two may be a proxy on `mps`. The CPU env behind it is used instead.
+    """
     simulator = layers(cpu_env_of(env))[-1]
     return cpu_env_of(simulator)
 
 
 def count_simulators(env: EnvBase) -> int:
-    """How many simulators `map_simulators` reaches in `env`."""
+    """Count the simulators that `map_simulators` reaches in `env`."""
     env = innermost(env)
     return env.numel() if isinstance(env, BatchEnv) else len(local_simulators(env))
 
@@ -41,16 +49,20 @@ def map_simulators(env: EnvBase, function: Callable[..., Any], arguments: Sequen
     if isinstance(env, BatchEnv):
         return _upstream.wrapped(env).map_simulators(function, arguments)
     pairs = zip(local_simulators(env), arguments, strict=True)
-    return [function(simulator, *its_arguments) for simulator, its_arguments in pairs]
+    return [function(simulator, *simulator_arguments) for simulator, simulator_arguments in pairs]
 
 
 def arguments_by_simulator(function: Any, values: Sequence[Any], count: int) -> list[tuple[Any, ...]]:
-    """Turn the lists in `values`, each with an item for every simulator, into the arguments of each simulator."""
+    """Check the user's arguments to `map_simulators`, and return a tuple of arguments for each of `count` simulators.
+
+    `values` has one list for each parameter of `function` after the simulator, with an item for every simulator.
+    """
     if not callable(function):
         raise TypeError(f"map_simulators needs a function, such as lambda simulator: ..., and got {function!r:.80}.")
     columns = []
     for position, items in enumerate(values, 1):
-        is_a_list = isinstance(items, Sized) and not isinstance(items, str | Mapping) and getattr(items, "ndim", 1) > 0
+        is_scalar_array = getattr(items, "ndim", None) == 0  # It has `__len__`, but `len` raises.
+        is_a_list = isinstance(items, Sized) and not isinstance(items, str | Mapping) and not is_scalar_array
         if not is_a_list or len(items) != count:
             given = f"has {len(items)}" if is_a_list else f"is {items!r:.80}"
             raise ValueError(
@@ -58,26 +70,32 @@ def arguments_by_simulator(function: Any, values: Sequence[Any], count: int) -> 
                 f"number {position} {given}. To give all the same value, write [value] * {count}."
             )
         columns.append(items.tolist() if isinstance(items, torch.Tensor) else list(items))
-    return [tuple(column[index] for column in columns) for index in range(count)]
+    if not columns:
+        return [()] * count
+    return list(zip(*columns, strict=True))
 
 
 def local_simulators(env: EnvBase) -> list[Any]:
-    """The simulators of `env` that are objects in this process: Gymnasium envs with their wrappers, or TorchRL envs."""
+    """Return the simulators of `env`. Raise `TypeError` if they aren't Python objects in this process."""
     env = innermost(env)
     if isinstance(env, SerialEnv):
-        return [simulator for member in _upstream.members_of(env) for simulator in local_simulators(member)]
+        simulators = []
+        for sub_env in _upstream.members_of(env):
+            simulators += local_simulators(sub_env)
+        return simulators
     if isinstance(env, BatchedEnvBase):
         raise _out_of_reach(f"A {type(env).__name__} keeps its simulators in processes of its own")
     if not (isinstance(env, GymWrapper) and gymnasium_envs.is_env(_upstream.wrapped(env))):
         return [env]  # It wraps no Gymnasium env or vector env, so the TorchRL env is the simulator itself.
 
+    # These imports load Gymnasium, which a program with other envs doesn't need.
     import gymnasium
 
     from .spaces import without_our_wrappers
 
     wrapped = _upstream.wrapped(env)
     if isinstance(wrapped, gymnasium.Env):
-        return [without_our_wrappers(wrapped)]
+        return [without_our_wrappers(wrapped)]  # The user expects the env as they made it.
     vector_env = wrapped.unwrapped
     if isinstance(vector_env, gymnasium.vector.SyncVectorEnv):
         return list(vector_env.envs)

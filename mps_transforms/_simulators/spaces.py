@@ -1,4 +1,9 @@
-"""The Gymnasium spaces that TorchRL misreads, and wrappers that mend them. Importing this imports Gymnasium."""
+"""The Gymnasium spaces that TorchRL misreads. `mps_ready` corrects them with wrappers, or else refuses the env.
+
+TorchRL assumes that a discrete space starts at 0, can't read a tuple of different spaces, and mishandles some dict
+observations. A *leaf* is a space that isn't a `Dict` or a `Tuple`, and its *path* is the keys and indices that lead to
+it. Importing this module imports Gymnasium.
+"""
 
 from __future__ import annotations
 
@@ -12,53 +17,55 @@ from gymnasium import spaces, wrappers
 
 from .._transfer.paths import Path, check_depth
 
-_ADDED_HERE = "_added_by_mps_transforms"
+_ADDED_HERE = "_added_by_mps_transforms"  # An attribute that marks the wrappers which this module adds.
 
 
 def readable_by_torchrl(env: gymnasium.Env) -> Any:
-    """`env` in the wrappers that it needs for TorchRL to read it rightly."""
+    """Wrap `env` so that TorchRL reads its spaces correctly. An env that needs no wrapper is returned as it is."""
     if is_mixed_tuple(env.observation_space):
         env = _marked(wrappers.FlattenObservation(env))
     return counted_from_zero(env)
 
 
 def without_our_wrappers(env: Any) -> Any:
-    """`env` without the wrappers that this module has added."""
+    """Return `env` without the wrappers that this module has added."""
     while _ADDED_HERE in vars(env):
         env = env.env
     return env
 
 
-def _marked(wrapper: gymnasium.Wrapper) -> gymnasium.Wrapper:
-    vars(wrapper)[_ADDED_HERE] = True
-    return wrapper
-
-
 def counted_from_zero(env: Any) -> Any:
-    """`env` with discrete spaces that start at 0. TorchRL takes that of every one."""
-    actions, observations = env.action_space, env.observation_space
-    offset = [leaf for space in (actions, observations) for _, leaf in leaves_of(space) if _has_a_start(leaf)]
-    if offset and isinstance(env, gymnasium.vector.VectorEnv):
+    """Wrap `env` so that each of its discrete spaces starts at 0. A vector env with another start is refused."""
+    action_space = env.action_space
+    observation_space = env.observation_space
+    leaves = [*_leaves_of(action_space), *_leaves_of(observation_space)]
+    offset_leaves = [leaf for _, leaf in leaves if _has_nonzero_start(leaf)]
+    if not offset_leaves:
+        return env
+    if isinstance(env, gymnasium.vector.VectorEnv):
         raise ValueError(
-            f"This vector env has the space {offset[0]}, and TorchRL counts every choice from 0. "
+            f"This vector env has the space {offset_leaves[0]}, and TorchRL counts every choice from 0. "
             "Write mps_ready(id_or_function, num_envs=n), which shifts it."
         )
-    if offset:
-        shift_action = functools.partial(_shifted, actions, 1)
-        shift_observation = functools.partial(_shifted, observations, -1)
-        env = _marked(wrappers.TransformAction(env, shift_action, _from_zero(actions)))
-        env = _marked(wrappers.TransformObservation(env, shift_observation, _from_zero(observations)))
-    return env
+    add_start = functools.partial(_shifted, action_space, +1)
+    subtract_start = functools.partial(_shifted, observation_space, -1)
+    env = _marked(wrappers.TransformAction(env, add_start, _from_zero(action_space)))
+    return _marked(wrappers.TransformObservation(env, subtract_start, _from_zero(observation_space)))
 
 
 def refuse_misread_observations(env: Any) -> None:
-    """Name what TorchRL would fail on later, or fill with zeros."""
-    paths = [path for path, _ in leaves_of(env.observation_space)]
+    """Refuse dict observations that TorchRL would fail on later, or silently fill with zeros."""
+    # In its specs, TorchRL renames a key "state" to "observation" unless the same dict has that key already. In its
+    # data, it does so only at the top level. So a nested "state" needs an "observation" beside it.
+    paths = [path for path, _ in _leaves_of(env.observation_space)]
     for path in paths:
-        for index in (index for index in range(1, len(path)) if path[index] == "state"):
-            if not any(other[: index + 1] == (*path[:index], "observation") for other in paths):
+        for depth in range(1, len(path)):
+            if path[depth] != "state":
+                continue
+            sibling = (*path[:depth], "observation")
+            if not any(other[: len(sibling)] == sibling for other in paths):
                 raise ValueError(
-                    f"TorchRL renames the inner observation {path[: index + 1]} in its specs, and not in its data. "
+                    f"TorchRL renames the inner observation {path[: depth + 1]} in its specs, and not in its data. "
                     "Give it another name, for example with gymnasium.wrappers.TransformObservation."
                 )
     mode = getattr(env, "autoreset_mode", None)
@@ -70,40 +77,51 @@ def refuse_misread_observations(env: Any) -> None:
 
 
 def is_mixed_tuple(space: spaces.Space) -> bool:
-    """TorchRL can't read a tuple of unlike spaces, such as Blackjack's. Flattened, it is one vector."""
-    return isinstance(space, spaces.Tuple) and any(member != space[0] for member in space)
+    """Whether `space` is a tuple of different spaces, such as Blackjack's. TorchRL can read it only if flattened."""
+    return isinstance(space, spaces.Tuple) and any(subspace != space[0] for subspace in space)
 
 
-def leaves_of(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
-    """The spaces in `space` that hold no others."""
+def _leaves_of(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    """Yield the path and the space of each leaf in `space`."""
     check_depth(path)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for name, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves_of(member, (*path, name))
+    if isinstance(space, spaces.Dict):
+        for name, subspace in space.items():
+            yield from _leaves_of(subspace, (*path, name))
+    elif isinstance(space, spaces.Tuple):
+        for index, subspace in enumerate(space):
+            yield from _leaves_of(subspace, (*path, index))
     else:
         yield path, space
 
 
-def _has_a_start(space: spaces.Space) -> bool:
+def _marked(wrapper: gymnasium.Wrapper) -> gymnasium.Wrapper:
+    vars(wrapper)[_ADDED_HERE] = True
+    return wrapper
+
+
+def _has_nonzero_start(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and bool(np.any(space.start))
 
 
 def _from_zero(space: Any) -> Any:
+    """Return a space like `space`, in which each discrete leaf starts at 0."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(name, _from_zero(member)) for name, member in space.items()])
+        return spaces.Dict([(name, _from_zero(subspace)) for name, subspace in space.items()])
     if isinstance(space, spaces.Tuple):
-        return spaces.Tuple(map(_from_zero, space))
-    if not _has_a_start(space):
+        return spaces.Tuple([_from_zero(subspace) for subspace in space])
+    if not _has_nonzero_start(space):
         return space
-    return type(space)(space.n if isinstance(space, spaces.Discrete) else space.nvec, dtype=space.dtype)
+    choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return type(space)(choices, dtype=space.dtype)
 
 
 def _shifted(space: Any, sign: int, value: Any) -> Any:
+    """Add the `start` of each discrete leaf in `space` to its part of `value`, or subtract it if `sign` is -1."""
     if isinstance(space, spaces.Dict):
-        return {name: _shifted(member, sign, value[name]) for name, member in space.items()}
+        return {name: _shifted(subspace, sign, value[name]) for name, subspace in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_shifted(member, sign, each) for member, each in zip(space, value, strict=True))
-    if not _has_a_start(space):
+        return tuple(_shifted(subspace, sign, each) for subspace, each in zip(space, value, strict=True))
+    if not _has_nonzero_start(space):
         return value
     shifted = np.add(value, space.start) if sign > 0 else np.subtract(value, space.start)
     return shifted.item() if isinstance(space, spaces.Discrete) else shifted
