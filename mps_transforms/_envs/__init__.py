@@ -1,1 +1,1 @@
-"""`mps_ready` and `ReadyEnv`: the transforms in the right order, around a simulator on its own device."""
+"""`mps_ready`, and the `ReadyEnv` that it returns: a TorchRL env that delivers float32 data on the GPU."""

@@ -1,4 +1,10 @@
-"""Making a list of transforms the stack of an env: in order, in place, checked and calibrated, or not at all."""
+"""Fills an env with a list of transforms: orders them, moves them to their devices, checks and calibrates them.
+
+`mps_ready` calls `assemble` to build an env, and the env calls it again whenever its transforms change. The *stack*
+is the env's `Compose`. The *simulator* is the env under the stack. The *cast* is the transform that converts float64
+to float32 and uploads the data to the GPU. To *calibrate* a normaliser is to measure its statistics on random actions.
+`envs.ObservationNorm` is TorchRL's normaliser, and plain `ObservationNorm` is this package's subclass.
+"""
 
 from __future__ import annotations
 
@@ -18,36 +24,33 @@ from .._transforms.calibration import calibrate
 from .._transforms.casts import DeviceCast
 from .._transforms.norm import ObservationNorm, normalisers
 from .._transforms.stack import env_of, specs_before
-from .adoption import duplicate, move_state_to, release, upgrade_stock_normaliser
+from .adoption import detach_from_envs, duplicate, move_state_to, share_statistics, upgrade_stock_normaliser
 from .ordering import arrange
-from .sharing import share
 
-skips_calibration = contextvars.ContextVar("statistics_follow", default=False)
-"""Set while a worker runs the user's env function. No argument could tell the `mps_ready` in there not to calibrate."""
+skips_calibration = contextvars.ContextVar("skips_calibration", default=False)
+"""True while a collector's worker runs the user's env function. The worker will get its statistics from the parent.
 
-
-@contextlib.contextmanager
-def temporarily_set(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
-    """Within the block, `variable` has `value`."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+This can't be an argument, because the call of `mps_ready` is inside the user's function.
+"""
 
 
-class Assembled(Compose):
-    """A stack that `assemble` fills.
+class AssembledStack(Compose):
+    """A `Compose` that `assemble` can fill. Its subclass `Pipeline` adds the methods that users call.
 
     Attributes:
-        stats_frames: How many frames calibrate a normaliser that joins without statistics.
+        calibrated_here: Whether `assemble` has calibrated a normaliser of this stack.
+        stats_frames: How many frames calibrate a normaliser that is added without statistics.
     """
 
     calibrated_here = False
     stats_frames = 1000
 
     def hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
-        """Step through `transforms`, and be the container of those in `own`."""
+        """Make `transforms` the contents of this stack, with no ordering and no checks.
+
+        Only the transforms in `own` get this stack as their container. A collector's env runs the user's transforms
+        too, and leaves them out of `own`, so that they still belong to the user's env.
+        """
         self.transforms = torch.nn.ModuleList(transforms)
         for transform in own:
             transform.reset_parent()
@@ -55,42 +58,84 @@ class Assembled(Compose):
         self.container.empty_cache()
 
 
-def assemble(stack: Assembled, transforms: Sequence[Transform], cast: DeviceCast, calibrated: bool = True) -> None:
-    """Fill `stack` with `transforms` and `cast`. On an error its env and all others are as they were."""
+def assemble(stack: AssembledStack, transforms: Sequence[Transform], cast: DeviceCast, calibrated: bool = True) -> None:
+    """Replace the contents of `stack` with `transforms` and `cast`. On an error, every env keeps its old transforms.
+
+    A transform that is in another env moves here, and leaves a copy there. Normalisers that have no statistics are
+    calibrated, unless `calibrated` is false.
+    """
     env = stack.container
-    device = data_device_of(env.base_env)
-    arranged: dict[Transform, None] = {}
-    for transform in arrange(transforms, cast, device):
-        arranged[duplicate(transform) if transform in arranged else transform] = None
+    simulator_device = data_device_of(env.base_env)
+    arranged = _with_repeats_copied(arrange(transforms, cast, simulator_device))
     previous = flatten(stack)
     with contextlib.ExitStack() as undo:
-        copies = release([transform for transform in arranged if env_of(transform) is not env], undo)
+        newcomers = [transform for transform in arranged if env_of(transform) is not env]
+        copies_left_behind = detach_from_envs(newcomers, undo)
+        for transform in newcomers:
+            transform.eval()  # As `TransformedEnv` does with each transform that it is given.
+        device = simulator_device
         for transform in arranged:
-            if env_of(transform) is not env:
-                transform.eval()
             move_state_to(transform, device)
-            device = cast.device if transform is cast else device
-        undo.callback(stack.hold, previous, previous)
-        stack.hold(list(arranged), list(arranged))
+            if transform is cast:
+                device = cast.device
+        undo.callback(stack.hold, previous, own=previous)
+        stack.hold(arranged, own=arranged)
         _check_keys(env)
         for transform in arranged:
             if isinstance(transform, envs.VecNormV2):
+                # The cast replaces any `DoubleToFloat`, so float32 statistics may have to become float64 like the data.
                 _upstream.match_running_stats(transform)
         if calibrated and not skips_calibration.get():
-            pending = [t for t in arranged if isinstance(t, envs.ObservationNorm) and not t.initialized]
-            stack.calibrated_here |= bool(pending)
-            calibrate(normalisers(pending), stack.stats_frames)
+            _calibrate_new_normalisers(stack)
         undo.pop_all()
-    for transform, copy in copies.items():
-        upgrade_stock_normaliser(copy)
-        share(transform, copy)
-        if isinstance(copy, ObservationNorm) and (earlier := env_of(copy)) is not None:
-            earlier.empty_cache()
+    for original, copy in copies_left_behind.items():
+        _keep_copy_in_sync(original, copy)
+
+
+def _with_repeats_copied(transforms: list[Transform]) -> list[Transform]:
+    """Replace each repeat of one object with a copy, because a transform can have only one position in an env."""
+    seen = set()
+    distinct = []
+    for transform in transforms:
+        distinct.append(duplicate(transform) if transform in seen else transform)
+        seen.add(transform)
+    return distinct
 
 
 def _check_keys(env: envs.TransformedEnv) -> None:
-    _ = env.specs
-    for transform, spec in specs_before(env):
-        for key in transform.in_keys if isinstance(transform, ObservationNorm) else ():
-            if all(part is None or part.get(key, None) is None for part in spec.values()):
-                raise unknown_key("ObservationNorm", key, spec_keys(*spec.values()))
+    """Raise if a transform of `env` names a key that its input lacks."""
+    _ = env.specs  # Building the specs runs the transforms' own checks. `ObservationNorm` has none, so check it below.
+    for transform, output_spec in specs_before(env):
+        if not isinstance(transform, ObservationNorm):
+            continue
+        specs = list(output_spec.values())  # Those of the observations, the rewards and the done flags.
+        for key in transform.in_keys:
+            if all(spec is None or spec.get(key, None) is None for spec in specs):
+                raise unknown_key("ObservationNorm", key, spec_keys(*specs))
+
+
+def _calibrate_new_normalisers(stack: AssembledStack) -> None:
+    uncalibrated = [norm for norm in stack if isinstance(norm, envs.ObservationNorm) and not norm.initialized]
+    if uncalibrated:
+        stack.calibrated_here = True
+    calibrate(normalisers(uncalibrated), stack.stats_frames)
+
+
+def _keep_copy_in_sync(original: Transform, copy: Transform) -> None:
+    """If `copy` is a normaliser that was left in an earlier env, make it share the statistics of `original`."""
+    upgrade_stock_normaliser(copy)  # TorchRL's class can't share statistics, so it becomes this package's subclass.
+    share_statistics(original, copy)
+    if isinstance(copy, ObservationNorm):
+        earlier_env = env_of(copy)
+        if earlier_env is not None:
+            earlier_env.empty_cache()  # Its specs' bounds were computed from the old statistics.
+
+
+@contextlib.contextmanager
+def temporarily_set(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    """Set a context variable, such as `skips_calibration`, for the duration of the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,15 +1,27 @@
-"""State dicts that load anywhere. That of a stack holds what it has learnt, and nothing of an episode."""
+"""Saves and loads the state dict of an env, for `ReadyEnv.state_dict`, the collectors and the PPO trainer.
+
+The state dict has what the transforms have learnt, such as normalisation statistics, and the statistics of any
+normalising Gymnasium wrappers (`saved_stats` handles those). It is on the CPU and has nothing of the current episode,
+so it loads on any device and with any batch size. A load that fails changes nothing.
+
+The *stack* is the env's `Compose`. A transform's *prefix* starts the names of its entries, as "transforms.2." does in
+"transforms.2.loc". *Recent frames* are the buffers in which `CatFrames` and `TimeMaxPool` remember the last steps.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 import re
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl import envs
 from torchrl.envs import Hash, Transform, TransformedEnv
@@ -24,151 +36,89 @@ from .._transforms.calibration import restored_on_error
 from .._transforms.norm import normalisers
 from .._transforms.raw import KeepRaw
 
-# Which entries of a state dict belong to which transform: a normaliser's by its keys, and the others' in order.
-
-
-_KEYS = "in_keys"
-_PREFIX = re.compile(r"(transforms\.\d+\.)*")
-
-_Groups = dict[str, dict[str, Any]]
-
-
-def key_entries(stack: Transform) -> dict[str, Any]:
-    """For each `ObservationNorm`, what it normalises. That is in bytes, so that a state holds only tensors."""
-    texts = {prefix: repr(list(norm.in_keys)) for prefix, norm in _normalisers(stack).items()}
-    return {prefix + _KEYS: torch.tensor(list(text.encode()), dtype=torch.uint8) for prefix, text in texts.items()}
-
-
-def matched(state: Mapping[str, Any], own: Mapping[str, Any], stack: Transform, strict: bool) -> dict[str, Any]:
-    """`state` under the names that it has in `stack`, whose present state is `own`."""
-    groups, norms = _groups(state), _normalisers(stack)
-    saved = {prefix: _keys_in(group) for prefix, group in groups.items() if _KEYS in group}
-    places: dict[str, str] = {}
-    if saved:  # Stock TorchRL's state names no keys, and nor does that of format version 1.
-        places = _by_key(saved, {prefix: list(norm.in_keys) for prefix, norm in norms.items()}, strict)
-        for old_place, new_place in places.items() if strict else ():
-            _refuse_moved(stack, norms[new_place], old_place)
-        groups = {prefix: group for prefix, group in groups.items() if prefix in places or prefix not in saved}
-    theirs = [prefix for prefix in groups if prefix not in saved]
-    ours = [prefix for prefix in _groups(own) if not (saved and prefix in norms)]
-    places |= dict(zip(theirs, ours, strict=True)) if len(theirs) == len(ours) else {}
-    entries = ((places.get(prefix, prefix), name, value) for prefix in groups for name, value in groups[prefix].items())
-    return {prefix + name: value for prefix, name, value in entries if name != _KEYS}
-
-
-def _refuse_moved(stack: Transform, norm: envs.ObservationNorm, saved_prefix: str) -> None:
-    """Refuse statistics that were measured before a transform which now changes the key ahead of the normaliser.
-
-    Release 0.1.0 put the normaliser of `normalize=` before the user's transforms, and later ones put it after them.
-    """
-    if not getattr(norm, "is_placed_for_user", False) or not saved_prefix:
-        return
-    (key,) = norm.in_keys
-    transforms = [each for each in flatten(stack) if not isinstance(each, KeepRaw)]
-    saved_index = int(saved_prefix.split(".")[1])
-    for transform in transforms[saved_index : transforms.index(norm)]:
-        if key in (transform.in_keys or ()) and key in (transform.out_keys or ()):
-            name = type(transform).__name__
-            raise ValueError(
-                f"The state dict has statistics of {key!r} from before the {name}, and normalize= now normalises after "
-                f"it. Nothing was loaded. For the order that was saved, write mps_ready(env, ObservationNorm(in_keys="
-                f"[{key!r}], standard_normal=True), {name}(...)). Or pass strict=False to load them anyway."
-            )
-
-
-def _by_key(saved: dict[str, Any], own: dict[str, Any], strict: bool) -> dict[str, str]:
-    places: dict[str, str] = {}
-    for prefix, keys in saved.items():
-        if free := [each for each in own if own[each] == keys and each not in places.values()]:
-            places[prefix] = free[0]
-    if strict and not len(places) == len(saved) == len(own):
-        has, wants = ([key for keys in each.values() for key in keys] for each in (saved, own))
-        raise ValueError(
-            f"The state dict has statistics of {has}, and this env normalises {wants}. Nothing was loaded. "
-            "Build the env with the same normalize=, or pass strict=False to load those that match."
-        )
-    return places
-
-
-def _normalisers(stack: Transform) -> dict[str, envs.ObservationNorm]:
-    named = ((f"{name}.".lstrip("."), module) for name, module in stack.named_modules())
-    return {
-        prefix: each for prefix, each in named if isinstance(each, envs.ObservationNorm) and _PREFIX.fullmatch(prefix)
-    }
-
-
-def _groups(state: Mapping[str, Any]) -> _Groups:
-    groups: _Groups = {}
-    for name, value in state.items():
-        prefix = found[0] if (found := _PREFIX.match(name)) else ""
-        groups.setdefault(prefix, {})[name.removeprefix(prefix)] = value
-    return groups
-
-
-def _keys_in(group: dict[str, Any]) -> Any:
-    return ast.literal_eval(bytes(group[_KEYS].tolist()).decode())
-
-
-_BITS = "float64_bits"
-
-
-def portable(state: Any) -> Any:
-    """A copy of a state dict with every tensor on the CPU, after one wait. Statistics stay in float64."""
-    own = _upstream.tree_map(lambda each: _own(each) if isinstance(each, Tensor) else each, state)
-    return downloaded(own)
-
-
-def _own(tensor: Tensor) -> Tensor:
-    """A download makes a copy anyway."""
-    if nn.parameter.is_lazy(tensor):
-        return tensor
-    return tensor.detach() if is_on_device(tensor) else tensor.detach().clone()
+_PREFIX = re.compile(r"(transforms\.\d+\.)*")  # It repeats for a nested `Compose`, and is empty for a lone transform.
+_IN_KEYS_ENTRY = "in_keys"  # An extra entry for each `ObservationNorm`, by which a load finds the matching normaliser.
+_BITS_ENTRY = "float64_bits"  # Marks a float64 tensor that is stored as int64. See `_float64_to_bits`.
 
 
 def state_of(env: TransformedEnv, **kwargs: Any) -> dict[str, Any]:
-    """The state of the transforms of `env`, and of Gymnasium's normalisers under it, on the CPU.
-
-    Recent frames, such as those of `CatFrames`, are left out: they fit one batch size, and none before a reset.
-    """
-    state = _state_of(env.transform, **kwargs)
-    extras = key_entries(env.transform) | saved_stats.to_entries(saved_stats.read_all(env))
-    state.update({kwargs.get("prefix", "") + name: value for name, value in extras.items()})
-    return _with_leaves(state, _as_bits) if _upstream.is_saving_a_checkpoint() else state
-
-
-def load_state(env: TransformedEnv, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
-    """Load what `state_of` gives. A state that doesn't fit changes nothing."""
-    state = _with_leaves(dict(state), _from_bits)
-    wrapper_stats = saved_stats.from_entries(state)
-    saved_stats.check_fit(env, wrapper_stats, strict)
-    of_transforms = {name: value for name, value in state.items() if not name.startswith(saved_stats.PREFIX)}
-    _load_transform(env.transform, of_transforms, strict, **kwargs)
-    saved_stats.write_all(env, wrapper_stats)
-
-
-def _state_of(transform: Transform, **kwargs: Any) -> dict[str, Any]:
-    state = transform.state_dict(**kwargs | {"keep_vars": True})
-    for name, value in list(state.items()):
-        if _upstream.holds_recent_frames(name):
-            del state[name]
-        elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            state[name] = conform(value.detach(), value.dtype, CPU)
+    """Return the state dict of `env`. `kwargs` are those of `nn.Module.state_dict`."""
+    state = _transform_state(env.transform, **kwargs)
+    extra_entries = {}
+    for prefix, norm in _normalisers_by_prefix(env.transform).items():
+        extra_entries[prefix + _IN_KEYS_ENTRY] = _encode_keys(norm.in_keys)
+    extra_entries.update(saved_stats.to_entries(saved_stats.read_all(env)))
+    for name, value in extra_entries.items():
+        state[kwargs.get("prefix", "") + name] = value
+    if _is_saving_a_checkpoint():
+        # TorchRL's `Checkpoint` loads every tensor onto its `map_location`. That may be `mps`, which has no float64.
+        return _upstream.tree_map(_float64_to_bits, state)
     return state
 
 
-def _load_transform(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
-    """Load `state`, less any recent frames. A state that doesn't fit changes nothing."""
+def load_state(env: TransformedEnv, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
+    """Load a result of `state_of` into `env`."""
+    state = _upstream.tree_map(_bits_to_float64, dict(state), is_leaf=_is_float64_bits)
+    wrapper_stats = saved_stats.from_entries(state)
+    saved_stats.check_fit(env, wrapper_stats, strict)  # Before anything is written, so that a misfit changes nothing.
+    transform_state = {name: value for name, value in state.items() if not name.startswith(saved_stats.PREFIX)}
+    _load_transform_state(env.transform, transform_state, strict, **kwargs)
+    saved_stats.write_all(env, wrapper_stats)
+
+
+def learnt_state(transform: Transform) -> dict[str, Any]:
+    """Return the state of one transform, for a collector's workers. A `Hash` is skipped: it can't load its state."""
+    return {} if isinstance(transform, Hash) else dict(_transform_state(transform))
+
+
+def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:
+    """Load a result of `learnt_state`. A transform that overrides `load_state_dict` gets `state` unchanged."""
+    if type(transform).load_state_dict is nn.Module.load_state_dict:
+        _load_transform_state(transform, state)
+    else:
+        transform.load_state_dict(state)
+
+
+def portable(state: Any) -> Any:
+    """Return a copy of any nested state dict on the CPU, with the same dtypes. It synchronises with the GPU once."""
+    return downloaded(_upstream.tree_map(_detach_and_copy_on_cpu, state))
+
+
+def _detach_and_copy_on_cpu(value: Any) -> Any:
+    """Detach a tensor, and clone it if it is on the CPU. A GPU tensor gets its copy when the caller downloads it."""
+    if not _is_initialised_tensor(value):
+        return value
+    return value.detach() if is_on_device(value) else value.detach().clone()
+
+
+def _is_initialised_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+
+
+def _transform_state(transform: Transform, **kwargs: Any) -> dict[str, Any]:
+    """Return the state dict of `transform` on the CPU, without recent frames, which fit only one batch size."""
+    kwargs["keep_vars"] = True  # Otherwise PyTorch detaches each tensor, which fails for an uninitialised buffer.
+    state = transform.state_dict(**kwargs)
+    for name, value in list(state.items()):
+        if _upstream.holds_recent_frames(name):
+            del state[name]
+        elif _is_initialised_tensor(value):
+            state[name] = conform(value.detach(), value.dtype, CPU)  # `conform` is a `to` that is safe on `mps`.
+    return state
+
+
+def _load_transform_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
+    """Load `state`, except for any recent frames. On an error, put the earlier values back."""
     state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
-    with warnings.catch_warnings(action="ignore"):  # A VecNormV2 with no statistics yet.
-        before = _upstream.tree_map(lambda x: _own(x) if isinstance(x, Tensor) else x, dict(_state_of(transform)))
-    state = matched(state, before, transform, strict)
-    for module in transform.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if not nn.parameter.is_lazy(buffer) and 0 in buffer.stride():  # An expanded one can't be written to.
-                setattr(module, name, buffer.clone())
-    with contextlib.ExitStack() as undo, restored_on_error(normalisers(flatten(transform))):
-        undo.callback(_restore, transform, before)
-        with _in_place(flatten(transform)):
+    with warnings.catch_warnings(action="ignore"):  # A `VecNormV2` warns if it has no statistics yet.
+        backup = _upstream.tree_map(_detach_and_copy_on_cpu, dict(_transform_state(transform)))
+    state = _with_current_prefixes(state, backup, transform, strict)
+    _make_buffers_writable(transform)
+    transforms = flatten(transform)
+    # `backup` restores parameters and buffers. `restored_on_error` restores the rest of each normaliser's statistics.
+    with contextlib.ExitStack() as undo, restored_on_error(normalisers(transforms)):
+        undo.callback(_restore_tensors, transform, backup)
+        with _vecnorms_load_in_place(transforms):
             missing, unexpected = transform.load_state_dict(state, strict=False, **kwargs)
             missing = [name for name in missing if not _upstream.holds_recent_frames(name)]
             if strict and (missing or unexpected):
@@ -179,54 +129,186 @@ def _load_transform(transform: Transform, state: Mapping[str, Any], strict: bool
         undo.pop_all()
 
 
+def _make_buffers_writable(transform: Transform) -> None:
+    """Clone each buffer that came from `expand`: its elements share memory, so a load can't copy into it."""
+    for module in transform.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if not nn.parameter.is_lazy(buffer) and 0 in buffer.stride():
+                setattr(module, name, buffer.clone())
+
+
 @torch.no_grad()
-def _restore(transform: Transform, before: dict[str, Any]) -> None:
+def _restore_tensors(transform: Transform, backup: dict[str, Any]) -> None:
     for name, tensor in (*transform.named_parameters(), *transform.named_buffers()):
-        if isinstance(old := before.get(name), Tensor) and not nn.parameter.is_lazy(old):
-            tensor.copy_(conform(old, tensor.dtype, tensor.device))
+        if _is_initialised_tensor(backup.get(name)):
+            tensor.copy_(conform(backup[name], tensor.dtype, tensor.device))
 
 
 @contextlib.contextmanager
-def _in_place(transforms: list[Transform]) -> Iterator[None]:
-    """A `VecNormV2` would keep the tensors that it is given, of any shape and device, and stop sharing its own."""
-    kept = {norm: stats for norm in transforms if (stats := _upstream.running_stats(norm))}
+def _vecnorms_load_in_place(transforms: list[Transform]) -> Iterator[None]:
+    """Make a load within the block copy into the existing tensors of each `VecNormV2`, after a check of the shapes.
+
+    By itself, a `VecNormV2` replaces its tensors with the loaded ones, whatever their shape and device. It would then
+    stop sharing its statistics with other envs. Its statistics are three tensordicts: means, squares and counts.
+    """
+    norms = [transform for transform in transforms if _upstream.running_stats(transform)]
+    own_stats = {norm: _upstream.running_stats(norm) for norm in norms}
     try:
         yield
-        loaded = {norm: _upstream.running_stats(norm) for norm in kept}
+        loaded_stats = {norm: _upstream.running_stats(norm) for norm in norms}
     finally:
-        for norm, stats in kept.items():
-            _upstream.set_running_stats(norm, stats)
-    for norm, stats in kept.items():
-        own, given = ({key: tuple(v.shape) for key, v in each[0].items(True, True)} for each in (stats, loaded[norm]))
-        if own != given:
-            raise ValueError(f"The state has statistics of {given}, and this VecNormV2 of {own}. Load another state.")
-    for norm, stats in kept.items():
-        for old, new in zip(stats, loaded[norm], strict=True):
-            for key, value in old.items(True, True):
-                value.copy_(conform(new.get(key), value.dtype, value.device))
+        for norm in norms:
+            _upstream.set_running_stats(norm, own_stats[norm])
+    for norm in norms:
+        own_shapes = _shapes_of_means(own_stats[norm])
+        loaded_shapes = _shapes_of_means(loaded_stats[norm])
+        if own_shapes != loaded_shapes:
+            raise ValueError(
+                f"The state has statistics of {loaded_shapes}, and this VecNormV2 of {own_shapes}. Load another state."
+            )
+    for norm in norms:
+        for own, loaded in zip(own_stats[norm], loaded_stats[norm], strict=True):
+            for key, tensor in own.items(include_nested=True, leaves_only=True):
+                tensor.copy_(conform(loaded.get(key), tensor.dtype, tensor.device))
 
 
-def learnt_state(transform: Transform) -> dict[str, Any]:
-    """The state of `transform`, if it can load that, which a `Hash` can't."""
-    return {} if isinstance(transform, Hash) else dict(_state_of(transform))
+def _shapes_of_means(vecnorm_stats: list[TensorDictBase]) -> dict[NestedKey, tuple[int, ...]]:
+    means, _squares, _counts = vecnorm_stats
+    return {key: tuple(mean.shape) for key, mean in means.items(include_nested=True, leaves_only=True)}
 
 
-def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:
-    """Load a `learnt_state`. A transform with state methods of its own takes what they gave, as it is."""
-    if type(transform).load_state_dict is nn.Module.load_state_dict:
-        _load_transform(transform, state)
-    else:
-        transform.load_state_dict(state)
+def _with_current_prefixes(
+    state: Mapping[str, Any], current_state: Mapping[str, Any], stack: Transform, strict: bool
+) -> dict[str, Any]:
+    """Rename the entries of `state` to the prefixes that their transforms have in `stack`.
+
+    The saved env may have had other stateless transforms, which shifts the indices in the prefixes. So normalisers are
+    matched by their `in_keys`, and the other transforms with state by their order, if both envs have equally many.
+    """
+    saved_entries = _entries_by_prefix(state)
+    saved_in_keys = {}
+    for prefix, entries in saved_entries.items():
+        if _IN_KEYS_ENTRY in entries:
+            saved_in_keys[prefix] = _decode_keys(entries.pop(_IN_KEYS_ENTRY))
+    saved_others = [prefix for prefix in saved_entries if prefix not in saved_in_keys]
+    current_others = list(_entries_by_prefix(current_state))
+
+    new_prefixes = {}
+    # A state from plain TorchRL, or from this package's first format, has no `in_keys`: match everything by order.
+    if saved_in_keys:
+        norms = _normalisers_by_prefix(stack)
+        new_prefixes = _match_normalisers(saved_in_keys, norms, strict)
+        if strict:
+            for saved_prefix, new_prefix in new_prefixes.items():
+                _refuse_moved_normaliser(stack, norms[new_prefix], saved_prefix)
+        current_others = [prefix for prefix in current_others if prefix not in norms]
+    if len(saved_others) == len(current_others):
+        new_prefixes.update(zip(saved_others, current_others, strict=True))
+
+    renamed = {}
+    for prefix, entries in saved_entries.items():
+        is_unmatched_normaliser = prefix in saved_in_keys and prefix not in new_prefixes
+        if not is_unmatched_normaliser:
+            new_prefix = new_prefixes.get(prefix, prefix)
+            renamed.update({new_prefix + name: value for name, value in entries.items()})
+    return renamed
 
 
-def _with_leaves(state: Any, change: Callable[[Any], Any]) -> Any:
-    return _upstream.tree_map(change, state, is_leaf=lambda value: isinstance(value, dict) and _BITS in value)
+def _match_normalisers(
+    saved_in_keys: dict[str, list[NestedKey]], norms: dict[str, envs.ObservationNorm], strict: bool
+) -> dict[str, str]:
+    """Map the prefix of each saved normaliser to the prefix of the first unused one in `norms` with equal `in_keys`."""
+    unused = {prefix: list(norm.in_keys) for prefix, norm in norms.items()}
+    matches = {}
+    for saved_prefix, in_keys in saved_in_keys.items():
+        candidates = [prefix for prefix in unused if unused[prefix] == in_keys]
+        if candidates:
+            matches[saved_prefix] = candidates[0]
+            del unused[candidates[0]]
+    if strict and (unused or len(matches) < len(saved_in_keys)):
+        saved_keys = list(chain.from_iterable(saved_in_keys.values()))
+        current_keys = list(chain.from_iterable(norm.in_keys for norm in norms.values()))
+        raise ValueError(
+            f"The state dict has statistics of {saved_keys}, and this env normalises {current_keys}. Nothing was "
+            "loaded. Build the env with the same normalize=, or pass strict=False to load those that match."
+        )
+    return matches
 
 
-def _as_bits(value: Any) -> Any:
-    """TorchRL's `Checkpoint` loads every tensor onto its `map_location`, which may be `mps`. Integers survive that."""
-    return {_BITS: value.view(torch.int64)} if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+def _refuse_moved_normaliser(stack: Transform, norm: envs.ObservationNorm, saved_prefix: str) -> None:
+    """Raise if a transform that changes the key of `norm` came after it in the saved env, and comes before it here.
+
+    The saved statistics would describe other values. This happens to states from release 0.1.0, in which
+    `mps_ready(normalize=...)` put its normalisers before the user's transforms. Later releases put them after.
+    """
+    added_by_normalize = getattr(norm, "is_placed_for_user", False)  # TorchRL's own class lacks the attribute.
+    if not added_by_normalize or not saved_prefix:
+        return
+    (key,) = norm.in_keys
+    # Release 0.1.0 had no `KeepRaw`, the transform that saves a normaliser's input, so the saved index counts none.
+    transforms = [transform for transform in flatten(stack) if not isinstance(transform, KeepRaw)]
+    saved_index = int(saved_prefix.split(".")[1])  # The 2 in "transforms.2.".
+    for transform in transforms[saved_index : transforms.index(norm)]:
+        if key in (transform.in_keys or ()) and key in (transform.out_keys or ()):
+            name = type(transform).__name__
+            raise ValueError(
+                f"The state dict has statistics of {key!r} from before the {name}, and normalize= now normalises after "
+                f"it. Nothing was loaded. For the order that was saved, write mps_ready(env, ObservationNorm(in_keys="
+                f"[{key!r}], standard_normal=True), {name}(...)). Or pass strict=False to load them anyway."
+            )
 
 
-def _from_bits(value: Any) -> Any:
-    return conform(value[_BITS], torch.int64, CPU).view(torch.float64) if isinstance(value, dict) else value
+def _normalisers_by_prefix(stack: Transform) -> dict[str, envs.ObservationNorm]:
+    """Return the `ObservationNorm`s of `stack`, except any that is an internal part of another kind of transform."""
+    norms = {}
+    for name, module in stack.named_modules():
+        prefix = f"{name}." if name else ""
+        if isinstance(module, envs.ObservationNorm) and _PREFIX.fullmatch(prefix):
+            norms[prefix] = module
+    return norms
+
+
+def _entries_by_prefix(state: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Group a state dict by transform: `{"transforms.2.loc": x}` gives `{"transforms.2.": {"loc": x}}`."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in state.items():
+        match = _PREFIX.match(name)
+        prefix = match.group() if match else ""
+        groups.setdefault(prefix, {})[name.removeprefix(prefix)] = value
+    return groups
+
+
+def _encode_keys(keys: list[NestedKey]) -> Tensor:
+    """Return the `repr` of `keys` as a tensor of bytes, so that a state dict contains only tensors."""
+    return torch.tensor(list(repr(list(keys)).encode()), dtype=torch.uint8)
+
+
+def _decode_keys(encoded: Tensor) -> list[NestedKey]:
+    return ast.literal_eval(bytes(encoded.tolist()).decode())
+
+
+def _is_saving_a_checkpoint() -> bool:
+    """Whether the state dict is for TorchRL's `Checkpoint`, directly or as a part of a collector's state dict.
+
+    Only the call stack can tell, because `Checkpoint` passes no argument and has no hook. Encoding float64 for every
+    caller is no alternative: other callers read the statistics, or load them into a plain TorchRL env.
+    """
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == "torchrl.checkpoint._checkpoint" for frame, _ in frames)
+
+
+def _float64_to_bits(value: Any) -> Any:
+    """Replace a float64 tensor with a marked int64 view of its bits, which survives a move to any device."""
+    if isinstance(value, Tensor) and value.dtype == torch.float64:
+        return {_BITS_ENTRY: value.view(torch.int64)}
+    return value
+
+
+def _is_float64_bits(value: Any) -> bool:
+    return isinstance(value, dict) and _BITS_ENTRY in value
+
+
+def _bits_to_float64(value: Any) -> Any:
+    if _is_float64_bits(value):
+        return conform(value[_BITS_ENTRY], torch.int64, CPU).view(torch.float64)
+    return value

@@ -1,4 +1,14 @@
-"""How a `ReadyEnv` steps and resets: as a `TransformedEnv` does, with fewer waits."""
+"""`CastEnv`: how an env from `mps_ready` steps and resets. It gives a `TransformedEnv`'s results, with fewer waits.
+
+A *wait* is a GPU synchronisation, and *stock* means unmodified TorchRL. The *simulator* is `base_env`, and usually runs
+on the CPU. The *cast* is the transform that converts float64 to float32 and uploads the data. Its `crossing` does the
+moving, and remembers the CPU source of each tensor that it uploads. For data that nobody can have edited since
+(`untouched`), the crossing returns those sources, and needs no download. `crossing.spans` is true if the simulator and
+the output are on different devices. With `mps_ready(keys=...)`, only some leaves are uploaded.
+
+Each wrapper of an env has its own copy of the action spec. `synced_specs_of(env)` is the registry of those copies, and
+its `sync` passes the latest mask or bounds on to all of them, or with `on_device=False` only to the copies on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -25,179 +35,78 @@ from .._transforms.calibration import action_masks, simulator_draws
 from .._transforms.running import one_set_of_statistics
 from .pipeline import Pipeline
 
-# Closing a `ParallelEnv` that is still open when the program ends.
+# Each override that is running, with the id of its env. An override may step a wrapper of its own env, and that nested
+# step must not enter the override again.
+_running_overrides: list[tuple[int, Any]] = []
 
-
-_registered: weakref.WeakSet[ParallelEnv] = weakref.WeakSet()
-
-
-def close_at_exit(simulator: EnvBase) -> None:
-    """If `simulator` is a `ParallelEnv`, close it before Python waits for its workers, which would never end.
-
-    A stock collector closes its env when it is dropped, whereas this package's collectors leave it open. Garbage
-    collection can't be relied on to close it: TorchRL keeps the `ImportError` of an optional library in a global, and
-    that error's traceback holds the first env that the program has built.
-    """
-    if isinstance(simulator, ParallelEnv) and simulator not in _registered:
-        _registered.add(simulator)
-        # A finaliser with a priority runs just before that wait. Unlike `atexit`, it runs in worker processes too.
-        Finalize(simulator, _close, args=(weakref.ref(simulator),), exitpriority=0)
-
-
-def _close(reference: weakref.ref[ParallelEnv]) -> None:
-    simulator = reference()
-    if simulator is not None:
-        with contextlib.suppress(OSError, EOFError, RuntimeError):  # Ctrl-C has ended the workers already.
-            simulator.close(raise_if_closed=False)
-
-
-# The user's own `step` and `reset` on an env. TorchRL's wrappers go past both, straight to `_step` and `_reset`.
-
-
-_entered: list[tuple[int, Any]] = []  # An override may call an env that wraps its own.
-
-
-def overrides(env: EnvBase, name: str) -> bool:
-    """Whether the method `name` of `env` is the user's. A patch of `EnvBase` itself runs for the wrapper already."""
-    return _next_override(env, name) is not None
-
-
-def call(env: EnvBase, name: str, *args: Any, **kwargs: Any) -> Any:
-    """The result of that method, where `env` has its data."""
-    entry = id(env), (method := _next_override(env, name))
-    try:
-        _entered.append(entry)
-        result = method(*args, **kwargs)
-    finally:
-        _entered[:] = [each for each in _entered if each is not entry]
-    return downloaded(result) if data_device_of(env) == CPU else result
-
-
-def _next_override(env: EnvBase, name: str) -> Any:
-    found = [vars(env)[name]] if name in vars(env) else []
-    if (method := getattr(type(env), name)) is not getattr(EnvBase, name) and is_users(method):
-        found.append(method.__get__(env))
-    return next((each for each in found if (id(env), each) not in _entered), None)
-
-
-@contextlib.contextmanager
-def diverted(env: EnvBase, name: str, entrance: Callable[..., TensorDictBase]) -> Iterator[None]:
-    """Within the block, the next call of the private method for `name` goes to `entrance`."""
-    own, private = vars(env), f"_{name}"
-    earlier = {private: own[private]} if private in own else {}
-
-    def restore() -> None:
-        own.pop(private, None)
-        own.update(earlier)
-
-    def once(*args: Any, **kwargs: Any) -> TensorDictBase:
-        restore()
-        return entrance(*args, **kwargs)
-
-    try:
-        own[private] = once
-        yield
-    finally:
-        restore()
+_will_close_at_exit: weakref.WeakSet[ParallelEnv] = weakref.WeakSet()
 
 
 class CastEnv(TransformedEnv):
-    """A `TransformedEnv` whose stack holds a cast."""
+    """A `TransformedEnv` whose transforms include a cast.
 
-    is_plain_wrapper = True
+    A stock `TransformedEnv` calls its simulator's `_step` and `_reset`, and so skips a `step` or a `reset` that the
+    user has overridden. If the user's simulator had no wrapper before `mps_ready`, those overrides would run, so this
+    class calls them. `transform.enters_publicly` is true in that case.
+    """
+
+    is_plain_wrapper = True  # Tells `unwrap` that this subclass can be split into its simulator and its transforms.
 
     def __init__(self, base_env: EnvBase, stack: Pipeline) -> None:
         super().__init__(base_env, stack)
-        # Every step reads these a dozen times, and Module.__getattr__ is slow.
+        # Every step reads these two submodules a dozen times. In `__dict__` they avoid the slow `Module.__getattr__`.
         self.__dict__.update(base_env=self.base_env, _transform=self.transform)
-        close_at_exit(layers(base_env)[-1])
+        innermost_env = layers(base_env)[-1]
+        _close_at_exit(innermost_env)
 
-    def _make_input_spec(self) -> Composite:
-        spec = super()._make_input_spec()
-        synced_specs_of(self.base_env).add(labelled_leaves(self, spec["full_action_spec"]))
-        return spec
-
-    def empty_cache(self) -> None:
-        if _upstream.has_input_spec(self):  # The next spec must have the edits to this one.
-            synced_specs_of(self).sync(on_device=False)
-        super().empty_cache()
-
-    def follow_action_spec(self) -> None:
-        """Take the mask and the bounds of this moment, also from a spec that the simulator has only just been given."""
-        synced_specs_of(self).sync(on_device=self.transform.cast.device != CPU)
-
-    def _overrides(self, name: str) -> bool:
+    def _must_call_override(self, name: str) -> bool:
         return self.transform.enters_publicly and overrides(self.base_env, name)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not self._overrides("step"):
+        if not self._must_call_override("step"):
             return super()._step(tensordict)
 
-        def step(given: TensorDictBase) -> TensorDictBase:
-            stepped = call(self.base_env, "step", given.copy())
-            before, after = tensor_leaves(given), tensor_leaves(stepped.exclude("next"))
-            written = stepped.select(*(key_of(path) for path in after if after[path] is not before.get(path)))
-            tensordict.update(self.transform.cast.crossing.to_device(written, also=self.action_keys))
+        def step_by_override(simulator_input: TensorDictBase) -> TensorDictBase:
+            stepped = _call_override(self.base_env, "step", simulator_input.copy())
+            # The override may have replaced entries of its input, such as the action. The caller must see those too.
+            leaves_before = tensor_leaves(simulator_input)
+            leaves_after = tensor_leaves(stepped.exclude("next"))
+            replaced_keys = [key_of(path) for path, leaf in leaves_after.items() if leaf is not leaves_before.get(path)]
+            replaced = stepped.select(*replaced_keys)
+            tensordict.update(self.transform.cast.crossing.to_device(replaced, also=self.action_keys))
             return stepped.get("next")
 
-        with diverted(self.base_env, "step", step):
+        with _next_call_redirected(self.base_env, "_step", step_by_override):
             return super()._step(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        if not self._overrides("reset"):
+        if not self._must_call_override("reset"):
             return super()._reset(tensordict, **kwargs)
 
-        def reset(given: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-            return call(self.base_env, "reset", *([] if given is None else [given.copy()]), **kwargs)
+        def reset_by_override(simulator_input: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+            args = [] if simulator_input is None else [simulator_input.copy()]
+            return _call_override(self.base_env, "reset", *args, **kwargs)
 
-        with diverted(self.base_env, "reset", reset):
+        with _next_call_redirected(self.base_env, "_reset", reset_by_override):
             return super()._reset(tensordict, **kwargs)
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        self.follow_action_spec()
-        if type(self.base_env).rand_action is EnvBase.rand_action:
-            return super().rand_action(tensordict)
-        if not simulator_draws(self):
-            for mask in action_masks(self):  # A stateless simulator may be asked about any position.
-                if tensordict is not None and mask.in_keys[1] in tensordict:
-                    mask._call(tensordict)
-            return EnvBase.rand_action(self, tensordict)
-        # The simulator has its own rule, such as legal moves only, and needs its own data for it.
-        cast = self.transform.cast
-        data = cast.parent.rand_action(None if tensordict is None else cast.inv(tensordict))
-        actions = cast.crossing.to_device(data.select(*self.action_keys), also=spec_keys(self.full_action_spec))
-        return actions if tensordict is None else tensordict.update(actions)
-
-    def fake_tensordict(self) -> TensorDictBase:
-        fake = super().fake_tensordict()
-        # A stock collector uploads this without blocking, and then drops it.
-        if self.transform.cast.device.type == "mps":
-            keep_until_wait(leaf for leaf in tensor_leaves(fake).values() if leaf.is_cpu)
-        return fake
-
-    def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
-        on_two_devices = self.device is None and self.transform.cast.crossing.spans
-        if kwargs.get("break_when_all_done") and self.batch_size and on_two_devices:
-            raise ValueError(
-                "break_when_all_done=True pads all leaves with one mask, so they must be on one device. "
-                "Build the env without keys=, or pass break_when_any_done=False."
-            )
-        synced_specs_of(self).add_copies_in(args[1] if len(args) > 1 else kwargs.get("policy"), self)
-        self.follow_action_spec()
-        with one_set_of_statistics(list(self.transform)):
-            return super().rollout(*args, **kwargs)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        crossing = self.transform.cast.crossing
-        if self._overrides("step_and_maybe_reset") and len(self.transform) == 1:  # It leaves no room for transforms.
-            both = call(self.base_env, "step_and_maybe_reset", self.transform.inv(tensordict))
-            return tensordict.update(crossing.to_device(both[0], self.action_keys)), crossing.from_simulator(both[1])
-        with self.undisturbed(tensordict) as placed:
-            return super().step_and_maybe_reset(placed)
+        # No transform could run between the step and the reset of this override, so it is used only with a lone cast.
+        if self._must_call_override("step_and_maybe_reset") and len(self.transform) == 1:
+            crossing = self.transform.cast.crossing
+            stepped, next_input = _call_override(self.base_env, "step_and_maybe_reset", self.transform.inv(tensordict))
+            tensordict.update(crossing.to_device(stepped, also=self.action_keys))
+            return tensordict, crossing.from_simulator(next_input)
+        with self.undisturbed(tensordict) as step_input:
+            return super().step_and_maybe_reset(step_input)
 
     @contextlib.contextmanager
     def undisturbed(self, tensordict: TensorDictBase) -> Iterator[TensorDictBase]:
-        """A block for a step and its reset, between which the user has no hand on the data. It yields the input."""
+        """Mark a block with one step and its reset. The user can't edit data between the two, so it stays untouched.
+
+        Yields:
+            `tensordict` on the env's device, to be used as the step's input.
+        """
         crossing = self.transform.cast.crossing
         if tensordict.device is None and crossing.data_device is not None:
             tensordict = crossing.send(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
@@ -207,46 +116,183 @@ class CastEnv(TransformedEnv):
         finally:
             crossing.undisturbed = False
 
-    # TorchRL decides on resets by reading flags, and merges a partial reset with one mask for all leaves. Both
-    # happen here on the CPU, from the leaves' remembered sources: no waits, and leaves may be on two devices.
-
     def any_done(self, tensordict: TensorDictBase) -> bool:
+        """Do what TorchRL's method does, but read the done flags from their CPU sources, which avoids a wait."""
         crossing = self.transform.cast.crossing
         if not crossing.spans:
+            # A shortcut for most steps of a single env. `_simple_done` is TorchRL's flag for no nested done keys.
             done = tensordict.get("done", None)
-            quiet = self._simple_done and done is not None and done.numel() == 1 and not done.item()
-            return False if quiet else super().any_done(tensordict)
-        flags = crossing.to_cpu(tensordict.select(*self.done_keys, strict=False), crossing.undisturbed)
+            if self._simple_done and done is not None and done.numel() == 1 and not done.item():
+                return False
+            return super().any_done(tensordict)
+        flags = crossing.to_cpu(tensordict.select(*self.done_keys, strict=False), untouched=crossing.undisturbed)
         if not super().any_done(flags):
             return False
-        tensordict.update(crossing.to_device(flags.select(*self.reset_keys, strict=False)))
+        reset_masks = flags.select(*self.reset_keys, strict=False)  # TorchRL's method has just written them.
+        tensordict.update(crossing.to_device(reset_masks))
         return True
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         crossing = self.transform.cast.crossing
         try:
+            # The cast refuses a partial reset of leaves on two devices, unless told that `_reset_proc_data` handles it.
             crossing.merges_resets = True
             return super().reset(tensordict, **kwargs)
         except RuntimeError as error:
             if isinstance(self.base_env, AsyncEnvPool):
-                error.add_note("An AsyncEnvPool can't reset single members under a transform. Use ParallelEnv.")
+                error.add_note("An AsyncEnvPool can't reset single sub-envs under a transform. Use ParallelEnv.")
             raise
         finally:
             crossing.merges_resets = False
 
     def _reset_proc_data(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        """Check a reset's output, and merge it with `tensordict`, which has the data of the sub-envs that go on.
+
+        TorchRL's method reads flags, which would wait, and applies one mask to all leaves, which fails if they are on
+        two devices. So it gets the leaves' CPU sources.
+        """
         crossing = self.transform.cast.crossing
         if not crossing.spans:
             return super()._reset_proc_data(tensordict, tensordict_reset)
-        fresh = crossing.to_cpu(tensordict_reset, untouched=True)
+        reset_on_cpu = crossing.to_cpu(tensordict_reset, untouched=True)
         if tensordict is None:
-            super()._reset_proc_data(None, fresh)
+            super()._reset_proc_data(None, reset_on_cpu)  # There is nothing to merge, so this only checks.
             return tensordict_reset
-        running = crossing.to_cpu(tensordict, crossing.undisturbed)
-        partial = is_partial(running, self.reset_keys)
-        merged = super()._reset_proc_data(running, fresh)
-        if partial:
+        input_on_cpu = crossing.to_cpu(tensordict, untouched=crossing.undisturbed)
+        some_sub_envs_go_on = is_partial(input_on_cpu, self.reset_keys)  # Ask first: the merge removes the masks.
+        merged = super()._reset_proc_data(input_on_cpu, reset_on_cpu)
+        if some_sub_envs_go_on:  # Otherwise the merge equals `tensordict_reset`, which is on the device already.
             leaves = [*tensor_leaves(tensordict).items(), *tensor_leaves(tensordict_reset).items()]
-            on_device = {key_of(path) for path, tensor in leaves if tensor.device == crossing.device}
-            tensordict_reset = crossing.to_device(merged, also=on_device)
+            keys_on_device = {key_of(path) for path, leaf in leaves if leaf.device == crossing.device}
+            tensordict_reset = crossing.to_device(merged, also=keys_on_device)
         return tensordict.update(tensordict_reset, update_batch_size=True).exclude(*self.reset_keys, inplace=True)
+
+    def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
+        on_two_devices = self.device is None and self.transform.cast.crossing.spans
+        if kwargs.get("break_when_all_done") and self.batch_size and on_two_devices:
+            raise ValueError(
+                "break_when_all_done=True pads all leaves with one mask, so they must be on one device. "
+                "Build the env without keys=, or pass break_when_any_done=False."
+            )
+        policy = args[1] if len(args) > 1 else kwargs.get("policy")  # The signature is `(max_steps, policy, ...)`.
+        synced_specs_of(self).add_copies_in(policy, self)  # A `RandomPolicy` has its own copy of the action spec.
+        self.follow_action_spec()
+        with one_set_of_statistics(list(self.transform)):  # Running normalisers update only after the rollout.
+            return super().rollout(*args, **kwargs)
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        self.follow_action_spec()
+        if type(self.base_env).rand_action is EnvBase.rand_action:
+            return super().rand_action(tensordict)
+        if simulator_draws(self):
+            # The simulator has its own rule, such as legal moves only, and needs the data on its own device for that.
+            cast = self.transform.cast
+            drawn = cast.parent.rand_action(None if tensordict is None else cast.inv(tensordict))
+            actions = cast.crossing.to_device(drawn.select(*self.action_keys), also=spec_keys(self.full_action_spec))
+            return actions if tensordict is None else tensordict.update(actions)
+        # The simulator has no rule after all, or its rule would ignore an `ActionMask` transform. Draw from the spec.
+        for action_mask in action_masks(self):
+            mask_key = action_mask.in_keys[1]  # TorchRL stores `[action_key, mask_key]`.
+            if tensordict is not None and mask_key in tensordict:
+                # Write this data's mask into the spec. With a stateless simulator, it may not be the last step's data.
+                action_mask._call(tensordict)
+        return EnvBase.rand_action(self, tensordict)
+
+    def follow_action_spec(self) -> None:
+        """Give every copy of the action spec the latest mask and bounds, also if the simulator has a new spec."""
+        synced_specs_of(self).sync(on_device=self.transform.cast.device != CPU)
+
+    def _make_input_spec(self) -> Composite:
+        """Build the input spec, and register its action spec as one more copy to keep in sync."""
+        spec = super()._make_input_spec()
+        synced_specs_of(self.base_env).add(labelled_leaves(self, spec["full_action_spec"]))
+        return spec
+
+    def empty_cache(self) -> None:
+        # The cached action spec is about to be dropped. Pass any edits of it on first, so that the next spec has them.
+        if _upstream.has_input_spec(self):
+            synced_specs_of(self).sync(on_device=False)
+        super().empty_cache()
+
+    def fake_tensordict(self) -> TensorDictBase:
+        fake = super().fake_tensordict()
+        # A stock collector uploads this data without blocking, and then drops it. On `mps`, such an upload reads the
+        # CPU memory later, so the tensors must stay alive until the next wait.
+        if self.transform.cast.device.type == "mps":
+            keep_until_wait(leaf for leaf in tensor_leaves(fake).values() if leaf.is_cpu)
+        return fake
+
+
+def overrides(env: EnvBase, name: str) -> bool:
+    """Whether the user has overridden the method `name` of `env`, with an override that is not running already."""
+    return _next_override(env, name) is not None
+
+
+def _next_override(env: EnvBase, name: str) -> Any:
+    """Return the first override that is not running, or `None`. One set on the instance comes before the class's."""
+    candidates = [vars(env)[name]] if name in vars(env) else []
+    method = getattr(type(env), name)
+    # A patch of `EnvBase` itself doesn't count: the wrapper inherits that patch, so it would run twice.
+    if method is not getattr(EnvBase, name) and is_users(method):
+        candidates.append(method.__get__(env))
+    for override in candidates:
+        if (id(env), override) not in _running_overrides:
+            return override
+    return None
+
+
+def _call_override(env: EnvBase, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's override of the method `name`, and return its result on the device of the data of `env`."""
+    override = _next_override(env, name)
+    entry = (id(env), override)
+    try:
+        _running_overrides.append(entry)
+        result = override(*args, **kwargs)
+    finally:
+        _running_overrides[:] = [other for other in _running_overrides if other is not entry]
+    # The user's code may have put tensors on the GPU, but the transforms of a CPU simulator expect them on the CPU.
+    return downloaded(result) if data_device_of(env) == CPU else result
+
+
+@contextlib.contextmanager
+def _next_call_redirected(env: EnvBase, name: str, replacement: Callable[..., TensorDictBase]) -> Iterator[None]:
+    """Within the block, send the first call of the method `name` of `env` to `replacement`.
+
+    Later calls reach the real method. So a wrapper's `_step` call can go to the user's `step`, which calls `_step`.
+    """
+    attributes = vars(env)
+    earlier_patch = {name: attributes[name]} if name in attributes else {}
+
+    def restore() -> None:
+        attributes.pop(name, None)
+        attributes.update(earlier_patch)
+
+    def redirect(*args: Any, **kwargs: Any) -> TensorDictBase:
+        restore()
+        return replacement(*args, **kwargs)
+
+    try:
+        attributes[name] = redirect
+        yield
+    finally:
+        restore()
+
+
+def _close_at_exit(simulator: EnvBase) -> None:
+    """If `simulator` is a `ParallelEnv`, close it before the exiting program joins its workers, which would hang.
+
+    A stock collector closes its env when it is dropped, whereas this package's collectors leave it open. Garbage
+    collection can't be relied on to close it: TorchRL keeps the `ImportError` of an optional library in a global, and
+    that error's traceback refers to the first env that the program has built.
+    """
+    if isinstance(simulator, ParallelEnv) and simulator not in _will_close_at_exit:
+        _will_close_at_exit.add(simulator)
+        # A finaliser with a priority runs just before that join. Unlike `atexit`, it runs in worker processes too.
+        Finalize(simulator, _close_if_alive, args=(weakref.ref(simulator),), exitpriority=0)
+
+
+def _close_if_alive(reference: weakref.ref[ParallelEnv]) -> None:
+    simulator = reference()
+    if simulator is not None:
+        with contextlib.suppress(OSError, EOFError, RuntimeError):  # Ctrl-C may have ended the workers already.
+            simulator.close(raise_if_closed=False)

@@ -240,3 +240,8 @@ def test_another_function_is_another_transform_and_the_same_one_again_is_not(mak
     for function in (*make(), *make()):
         env = ready(env, function)
     assert len(env.transform) == 3 and {"a", "b"} <= set(env.reset().keys())
+
+
+def test_a_function_can_refer_to_the_env_that_it_is_given_to():
+    env = ready(Wide(), lambda data: data.set("steps", torch.tensor([env.base_env.steps])))
+    assert env.rollout(2)["next", "steps"].flatten().tolist() == [1, 2]

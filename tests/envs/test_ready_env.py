@@ -174,7 +174,7 @@ def test_a_transform_can_be_replaced_and_removed_by_index_but_the_cast_stays():
     env.transform[0] = envs.RewardSum()
     assert type(env.transform.pop(1)) is envs.InitTracker
     assert {"episode_reward", "step_count", "is_init"} & set(env.rollout(3).keys()) == {"episode_reward"}
-    with pytest.raises(ValueError, match="holds the cast"):
+    with pytest.raises(ValueError, match="contains the cast"):
         env.transform.pop()
     assert_on(env.rollout(3))
     env.transform[-1] = SafeDeviceCast("cpu")
