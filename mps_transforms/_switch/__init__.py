@@ -1,1 +1,1 @@
-"""The switch: hooks that send a stock TorchRL program's requests for `mps` to the rest of the package."""
+"""The switch: `install()` and its hooks, which let an unmodified TorchRL program run on `mps`."""

@@ -1,4 +1,11 @@
-"""Hooks on a replay buffer's changes, writes and samples, at any of which it may meet `mps`."""
+"""The hooks that `install()` puts on replay buffers, any of whose methods may be the first to meet `mps`.
+
+A buffer stays *stock*, that is, unmodified TorchRL, while it works as it is. When `reason_for` finds that it wouldn't,
+for example because it prefetches on a thread, a hook makes it *ready* in place. A ready buffer stores its frames on the
+CPU, and uploads each sample as float32; its `sample_path` holds the settings for that.
+
+Each handler gets `stock`, the unpatched method, followed by that method's own arguments.
+"""
 
 from __future__ import annotations
 
@@ -19,58 +26,99 @@ from .._transfer.tensors import NARROW
 from .._transfer.trees import accelerator_of, tensors_in, uploaded
 from .log import log
 
-_CHANGES = ("_init", "append_transform", "insert_transform", "set_storage", "set_sampler", "set_rng")
+_RECONFIGURING_METHODS = ("append_transform", "insert_transform", "set_storage", "set_sampler", "set_rng")
+
+_ids_being_built: list[int] = []  # The `id` of each buffer whose `_init` is running.
 
 
 def hooks() -> Iterator[Hook]:
+    """Yield the hooks. `overriding(cls, name)` lists the classes, from `cls` down, in which TorchRL defines `name`."""
     for name in (*WRITES, "update_tensordict_priority"):
-        yield from (Hook(cls, name, functools.partial(_write, name)) for cls in overriding(ReplayBuffer, name))
-    yield from (Hook(ReplayBuffer, name, _change) for name in _CHANGES)
-    yield from (Hook(cls, "_sample", _read) for cls in overriding(ReplayBuffer, "_sample"))
+        for cls in overriding(ReplayBuffer, name):
+            yield Hook(cls, name, functools.partial(_write, name))
+    yield Hook(ReplayBuffer, "_init", _build)
+    for name in _RECONFIGURING_METHODS:
+        yield Hook(ReplayBuffer, name, _reconfigure)
+    for cls in overriding(ReplayBuffer, "_sample"):
+        yield Hook(cls, "_sample", _sample)
 
 
 def fill_from(buffer: Any, device: torch.device) -> None:
-    """Prepare `buffer` for a collector that writes on the CPU what TorchRL's would write on `device`."""
-    if is_local(buffer) and (isinstance(buffer, Ready) or _step_in(Write(buffer, None, "collector", is_mps(device)))):
-        buffer.sample_path.declare(device if is_mps(device) and stores_on_datas_device(buffer) else None)
+    """Prepare `buffer` for one of this package's collectors, which writes CPU frames in place of frames on `device`."""
+    if not is_local(buffer):  # It lives in another process.
+        return
+    write = Write(buffer, method="collector", comes_from_mps=is_mps(device))
+    is_ready = isinstance(buffer, Ready) or _make_ready_if_needed(write)
+    if is_ready and is_mps(device) and stores_on_datas_device(buffer):
+        buffer.sample_path.declare(device)  # Stock TorchRL would store the frames on `device`, so samples go there.
 
 
 def _write(name: str, stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _is_stock(buffer):
+    """Handle the method `name`, which writes frames or priorities."""
+    if not _is_local_stock_buffer(buffer):
         return stock(buffer, *args, **kwargs)
-    data, is_on_mps = next(iter((*args, *kwargs.values())), None), is_mps(named_device(buffer))
-    if name not in ("add", "extend"):
-        data = (args, kwargs)
+    # The first argument of `add` and `extend` is the frames. Other methods may have tensors in any argument.
+    arguments = (*args, *kwargs.values())
+    data = next(iter(arguments), None) if name in ("add", "extend") else (args, kwargs)
+    stores_on_mps = is_mps(named_device(buffer))
     comes_from_mps = is_mps(accelerator_of(data))
-    if (is_on_mps or comes_from_mps) and _step_in(Write(buffer, data, name, comes_from_mps)):
+    if (stores_on_mps or comes_from_mps) and _make_ready_if_needed(Write(buffer, data, name, comes_from_mps)):
         return call_with_cpu_arguments(buffer, name, stock, *args, **kwargs)
-    if is_on_mps and name in FRAME_WRITES and any(tensor.dtype in NARROW for tensor in tensors_in(data)):
-        args, kwargs = uploaded((args, kwargs), resolve_device("mps"))
+    if stores_on_mps and name in FRAME_WRITES:
+        has_float64 = any(tensor.dtype in NARROW for tensor in tensors_in(data))
+        if has_float64:  # The storage's own move would fail, whereas `uploaded` converts to float32.
+            args, kwargs = uploaded((args, kwargs), resolve_device("mps"))
     return stock(buffer, *args, **kwargs)
 
 
-def _change(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
-    result = stock(buffer, *args, **kwargs)
-    if _is_stock(buffer) and not _upstream.is_being_built(buffer):
-        _step_in(Write(buffer))
+def _build(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Handle `_init`, which makes the buffer's parts. It calls hooked methods while some parts are still missing."""
+    _ids_being_built.append(id(buffer))
+    try:
+        result = stock(buffer, *args, **kwargs)
+    finally:
+        _ids_being_built.remove(id(buffer))
+    _check_configuration(buffer)
     return result
 
 
-def _read(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
-    """TorchRL reads a first sample itself before it prefetches, which shows if a transform reaches the device."""
+def _reconfigure(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
     result = stock(buffer, *args, **kwargs)
-    if _is_stock(buffer) and _upstream.prefetches(buffer) and is_mps(accelerator_of(result[0])):
-        log.note("replay buffer", buffer, Reason.PREFETCH)
-        make_ready(buffer).early = 0
+    _check_configuration(buffer)
     return result
 
 
-def _is_stock(buffer: Any) -> bool:
-    return not (torch.compiler.is_compiling() or isinstance(buffer, Ready)) and is_local(buffer)
+def _check_configuration(buffer: Any) -> None:
+    """Make `buffer` ready if its storage, its sampler or its transforms call for that, before any data is written."""
+    if _is_local_stock_buffer(buffer) and id(buffer) not in _ids_being_built:
+        _make_ready_if_needed(Write(buffer))
 
 
-def _step_in(write: Write) -> bool:
-    if (reason := reason_for(write)) is not None:
-        log.note("replay buffer", write.buffer, reason)
-        make_ready(write.buffer)
-    return reason is not None
+def _sample(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make a prefetching buffer ready if its transforms turn out to move samples to `mps`.
+
+    Only one thread may use `mps`. TorchRL reads the first sample on the caller's thread, so this check comes in time.
+    """
+    result = stock(buffer, *args, **kwargs)
+    if _is_local_stock_buffer(buffer) and _upstream.prefetches(buffer):
+        data, _info = result
+        if is_mps(accelerator_of(data)):
+            log.note("replay buffer", buffer, Reason.PREFETCH)
+            sample_path = make_ready(buffer)
+            sample_path.early = 0  # This is the number of transforms that the prefetching threads may run.
+    return result
+
+
+def _is_local_stock_buffer(buffer: Any) -> bool:
+    """Whether `buffer` samples in this process and isn't ready yet. Under `torch.compile`, no buffer counts."""
+    return not torch.compiler.is_compiling() and not isinstance(buffer, Ready) and is_local(buffer)
+
+
+def _make_ready_if_needed(write: Write) -> bool:
+    """Make the buffer of `write` ready if there is a reason to, and return whether there was."""
+    reason = reason_for(write)
+    if reason is None:
+        return False
+    log.note("replay buffer", write.buffer, reason)
+    make_ready(write.buffer)
+    return True

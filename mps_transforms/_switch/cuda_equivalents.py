@@ -1,5 +1,6 @@
-"""What a rewritten program gets in place of `torch.cuda`: a machine with one GPU, which is `mps`.
+"""A replacement for `torch.cuda` that describes a machine with one GPU, which is `mps`.
 
+Under `--device mps`, the program's own code is rewritten to use this module wherever it uses `torch.cuda`.
 Each public name here replaces the function of that name in `torch.cuda`. Any other name is looked up in the real
 `torch.cuda`. PyTorch is imported only when a function is called, because the program must be the first to import it.
 """
@@ -35,12 +36,12 @@ def get_device_name(device: Any = None) -> str:
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
-    """The lowest version, so that the program turns on no feature of a particular CUDA GPU."""
+    """Return the lowest version, so that the program turns on no feature of a particular CUDA GPU."""
     return 0, 0
 
 
 def get_device_properties(device: Any = None) -> types.SimpleNamespace:
-    """The name, the capability and the memory. A Mac's GPU uses the machine's main memory."""
+    """Return the name, the capability and the memory. A Mac's GPU uses the machine's main memory."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return types.SimpleNamespace(name=get_device_name(), major=0, minor=0, total_memory=memory)
 
@@ -91,7 +92,7 @@ def set_rng_state_all(new_states: list[Any]) -> None:
 
 
 def device(device: Any) -> contextlib.AbstractContextManager[None]:
-    """A block in which `device` is the current GPU. There is only one, so the block changes nothing."""
+    """Return a context manager that does nothing, since there is no other GPU to select."""
     return contextlib.nullcontext()
 
 
@@ -102,13 +103,19 @@ def _do_nothing(device: Any = None) -> None:
 init = set_device = reset_peak_memory_stats = _do_nothing
 seed_all = seed
 manual_seed_all = manual_seed
+# `torch.mps` keeps no peak figures, so these give the current ones.
 max_memory_allocated = memory_allocated
 max_memory_reserved = memory_reserved
 
-__all__ = [name for name, value in dict(globals()).items() if isinstance(value, types.FunctionType) and name[0] != "_"]
+# Every public function above. The rewriter reads this list to learn which names of `torch.cuda` have an equivalent.
+__all__ = [
+    name
+    for name, value in dict(globals()).items()
+    if isinstance(value, types.FunctionType) and not name.startswith("_")
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):
+    if name.startswith("__"):  # The import system asks for `__path__`, and that must not import PyTorch.
         raise AttributeError(name)
     return getattr(_torch().cuda, name)

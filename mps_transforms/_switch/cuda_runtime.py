@@ -1,7 +1,8 @@
-"""The functions that a rewritten program calls where the source alone can't show whether a value is CUDA's.
+"""The functions that a program calls after `cuda.py` has rewritten its CUDA code for `mps`.
 
-Each looks at the actual value, and passes on unchanged whatever has nothing to do with CUDA. A value can be PyTorch's
-only after the program has imported PyTorch, so this module never imports it.
+The rewriter inserts a call wherever the source alone can't show whether a value is about CUDA. Each function looks at
+the actual value, and returns unchanged whatever has nothing to do with CUDA. A value can come from PyTorch only after
+the program has imported PyTorch, so this module looks in `sys.modules` and never imports it.
 """
 
 from __future__ import annotations
@@ -17,56 +18,56 @@ from .log import log
 _LIBRARIES = ("torch", "tensordict", "torchrl")
 
 
-def module(value: Any) -> Any:
-    """The stand-in for `torch.cuda`, if `value` is that module."""
+def replace_cuda_module(value: Any) -> Any:
+    """Return `cuda_equivalents`, which answers for `mps`, if `value` is the module `torch.cuda`."""
     return cuda_equivalents if value is sys.modules.get("torch.cuda") else value
 
 
-def method(cuda: Any, target: str) -> Any:
-    """A function that moves to `target`, if `cuda` is the `cuda` method of a tensor, a module, a tensordict or a spec.
+def replace_cuda_method(method: Any, target: str) -> Any:
+    """Return a function that moves to the device `target`, in place of `method`, which is some object's `.cuda`.
 
-    A `cuda` method of the program's own class is returned as it is, and so still runs.
+    This applies to tensors, modules, tensordicts and specs. A `cuda` method of the program's own class still runs.
     """
-    if not _is_from_a_library(cuda):
-        return cuda
-    owner = getattr(cuda, "__self__", None)
+    if not _is_from_a_library(method):
+        return method
+    owner = getattr(method, "__self__", None)
     if owner is None:  # The call names the class, as in `torch.nn.Module.cuda(self)`.
         return functools.partial(_move, target)
     return functools.partial(_move, target, owner)
 
 
 def is_cuda(owner: Any) -> Any:
-    """`owner.is_cuda`, where a tensor or a tensordict on `mps` counts as being on CUDA."""
+    """Return `owner.is_cuda`, where a tensor or a tensordict on `mps` counts as being on CUDA."""
     if _is_from_a_library(getattr(type(owner), "is_cuda", None)):
         data = getattr(owner, "data", owner)  # A `PackedSequence` has no device, but its data has.
         return str(data.device).startswith("mps")
     return owner.is_cuda
 
 
-def as_mps(value: Any, place: str) -> Any:
-    """`mps`, if `value` is a CUDA device that came from outside the code, such as from a config file.
+def as_mps(value: Any, location: str) -> Any:
+    """Return `mps` if `value` is a CUDA device, which has come from outside the code, such as from a config file.
 
-    `place` is the file and the line that pass the device on, for the log.
+    `location` is the file and the line that use the device, for the log.
     """
     if isinstance(value, str):
         if value not in ("cuda", "cuda:0"):
             return value
-        _report(place, value)
+        _log_replacement(location, value)
         return value.replace("cuda", "mps")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.device) and value.type == "cuda":
-        return torch.device(as_mps(str(value), place))
+        return torch.device(as_mps(str(value), location))
     return value
 
 
 def as_cuda(value: Any) -> Any:
-    """`value` with CUDA's name in place of `mps`, for code that compares it with `"cuda"` or looks that up in it."""
+    """Rename "mps" to "cuda" in a string, or in a collection's items or keys, for code that looks for "cuda" there."""
     if isinstance(value, str):
         return value.replace("mps", "cuda") if re.fullmatch(r"mps(:\d+)?", value) else value
     if type(value) in (list, tuple, set):
-        return type(value)(as_cuda(member) for member in value)
+        return type(value)(as_cuda(item) for item in value)
     if type(value) is dict:
-        renamed = {as_cuda(key): member for key, member in value.items()}
+        renamed = {as_cuda(key): item for key, item in value.items()}
         return renamed | value  # If the dict has a "cuda" entry of its own, that entry stays.
     return value
 
@@ -98,6 +99,7 @@ def _move(target: str, owner: Any, /, device: Any = None, non_blocking: bool = F
 
 
 @functools.cache
-def _report(place: str, name: str) -> None:
-    log.note_use()
-    log.say_once(f"{place}: the device {name!r} is now {name.replace('cuda', 'mps')!r}")
+def _log_replacement(location: str, name: str) -> None:
+    """Log that a device was replaced. The cache makes this free when the same line runs again."""
+    log.note_use()  # Otherwise `mps-transforms run` might say that the program never used `mps`.
+    log.say_once(f"{location}: the device {name!r} is now {name.replace('cuda', 'mps')!r}")

@@ -12,7 +12,6 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from mps_transforms import install
 from mps_transforms._switch import background, buffers, collectors, envs, learners
-from mps_transforms._switch import learners as trainers
 
 pytestmark = pytest.mark.only_on("mps")
 
@@ -70,7 +69,7 @@ torch._utils._rebuild_tensor(storage
 
 
 def all_hooks():
-    return [hook for module in (envs, collectors, buffers, background, learners, trainers) for hook in module.hooks()]
+    return [hook for module in (envs, collectors, buffers, background, learners) for hook in module.hooks()]
 
 
 def described(hook):
