@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +56,14 @@ def test_an_env_can_be_copied_and_outlives_the_switch(reopen):
     other = reopen(env)
     assert_on(other.rollout(3))
     assert (env.steps, other.steps, other.base_env.device) == (0, 3, DEVICE)
+
+
+def test_an_env_and_its_transform_that_an_earlier_release_pickled_still_load():
+    saved = pickle.loads((Path(__file__).parents[1] / "saved" / "switch-2.pickle").read_bytes())
+    assert saved["transform"](TensorDict(observation=torch.full((3,), 5.0)))["observation"].tolist() == [2, 2, 2]
+    env = saved["env"]
+    assert env.transform[0] is saved["transform"] and env.base_env.device == DEVICE
+    assert_on(env.rollout(2))
 
 
 @pytest.mark.usefixtures("switched")
