@@ -159,7 +159,7 @@ HOLDERS = {
         lambda x: (x, functools.partial(torch.ones, 1, device=str(DEVICE))),
         lambda held: held[0] + held[1](),
     ),
-    "device object": (lambda x: (x, DEVICE), lambda held: held[0] + torch.ones(1, device=held[1])),
+    "device object": (lambda x: {"x": x, "on": DEVICE}, lambda held: held["x"] + torch.ones(1, device=held["on"])),
     "weak reference": (lambda x: (weakref.ref(x), x), lambda held: held[0]()),
     "handle of a lost hook": (lambda x: (x, nn.Identity().register_forward_hook(print)), lambda held: held[0]),
     "object array": (in_array, lambda held: held[0]),

@@ -51,7 +51,7 @@ SIGNATURES = {
     "install": "(device=None)",
     "load_policy": "(path, device=None)",
     "ready_buffer": "(buffer, device=None)",
-    "make_collector": "(env, policy=None, *, act_on='cpu', lean=None, **collector_kwargs)",
+    "make_collector": "(env, policy=None, *, act_on=None, lean=None, **collector_kwargs)",
     "mps_ready": "(env, *transforms, device=None, keys=None, normalize=False, stats_frames=1000, num_envs=None)",
     "watch_transfers": "()",
 }

@@ -11,8 +11,7 @@ from torch import Tensor
 from torchrl.envs import DeviceCastTransform, Transform
 
 from .. import _upstream
-from .._objects.loan import uses_device
-from .._objects.mentions import code_mentions_mps
+from .._objects.code import code_mentions_mps, has_device_tensor
 from .._transfer.devices import CPU, available_device, resolve_device
 from .._transfer.tensors import conform, keep_until_wait
 from .._transfer.trees import accelerator_of, tensors_in, uploaded
@@ -128,7 +127,7 @@ class SamplePath:
             start, self._ahead = accelerator_of(data), 0
         if late and _moves_everything(late[0]):
             start, late = resolve_device(late[0].device), late[1:]
-        elif late and uses_device(late[0].clone()):
+        elif late and has_device_tensor(late[0].clone()):
             start = start or self.device
         if not late:
             data = self._normalised(data)
@@ -156,7 +155,7 @@ class SamplePath:
             return True
         if self.declared is not None and any(is_users(type(each)) or hasattr(each, "func") for each in parts):
             return True
-        return uses_device(lone := transform.clone()) or code_mentions_mps(lone)
+        return has_device_tensor(lone := transform.clone()) or code_mentions_mps(lone)
 
 
 def _moves_everything(transform: Transform) -> bool:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
@@ -18,7 +17,6 @@ from .._envs.pipeline import Pipeline
 from .._envs.ready_env import ReadyEnv
 from .._envs.simulator import calls_public_step, computes_on_cpu_but_reports_device
 from .._envs.state import load_state, state_of
-from .._objects.loan import Loan
 from .._simulators.gymnasium_envs import count_from_zero
 from .._transfer.action_specs import link_action_specs
 from .._transfer.devices import CPU, DeviceLike, is_on_device
@@ -60,7 +58,6 @@ class ActingEnv(ReadyEnv):
     """
 
     base_env: EnvBase
-    around_steps: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, owner: TransformedEnv, device: torch.device = CPU, keys: list[NestedKey] | None = None) -> None:
         simulator, after = unwrap(owner)[0], split_at_cast(owner)[1]
@@ -90,22 +87,8 @@ class ActingEnv(ReadyEnv):
         for transform in self._borrowed:
             _upstream.set_holder(transform, self.transform)
 
-    def share_policy(self, loan: Loan) -> None:
-        """Until `give_back`, the simulator and the transforms may use the lent policy on the device too."""
-        others = [self.base_env, *(each for each in self.transform if not isinstance(each, DeviceCast))]
-        self.__dict__["around_steps"] = loan.shared_with(others, self.transform.cast.synced_specs)
-
-    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        with self.around_steps:
-            return super().step_and_maybe_reset(tensordict)
-
-    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        with self.around_steps:
-            return super().reset(tensordict, **kwargs)
-
     def give_back(self) -> None:
-        """Undo `borrow` and `share_policy`, or as much of them as took place."""
-        self.__dict__.pop("around_steps", None)
+        """Undo `borrow`, or as much of it as took place."""
         for transform, holder in self._holders:
             _upstream.set_holder(transform, holder)
         self._holders.clear()

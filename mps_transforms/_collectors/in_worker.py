@@ -23,7 +23,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from .._envs.simulator import seeds_given
-from .._objects.shipping import Receiver
+from .._objects.copies import Receiver
 from .._simulators import mapping
 from .._simulators.helper import pack_reply
 from .._transfer.action_specs import synced_specs_of

@@ -14,8 +14,8 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, StepCounter, set_exploration_type
 
 from .. import _upstream
-from .._objects.loan import Loan, uses_device
-from .._objects.thread_copy import ThreadCopy, needs_a_copy
+from .._objects.code import has_device_tensor
+from .._objects.copies import ThreadCopy, needs_a_copy
 from .._simulators.processes import fast_cores
 from .._transfer.action_specs import synced_specs_of
 from .._transfer.devices import CPU
@@ -31,6 +31,7 @@ from .lean import loop
 from .lean.loop import Columns
 from .lean.plan import Plan, Planner, describe, plan
 from .lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
+from .offload import Offload
 from .policy import RandomActor, explaining, output_keys
 
 # What a collector's own arguments have to say about the lean path.
@@ -61,15 +62,17 @@ _Result = TypeVar("_Result")
 
 
 class LocalCollector(CurrentCollector, Collector):
-    """Collects from `env` with `policy`: on the CPU by `loan` or, without one, where it is."""
+    """Collects from `env` with `policy`: on the CPU by `offload` or, without one, where it is."""
 
     pre_collect_hook: Callable[[], None] | None
     _carrier: TensorDictBase
     _is_iterating = False
     _revisions: Sequence[int] = ()
 
-    def __init__(self, env: ActingEnv, policy: Any, loan: Loan | None, lean: bool | None = None, **kwargs: Any) -> None:
-        self._acting_env, self._loan, self._lean = env, loan, lean
+    def __init__(
+        self, env: ActingEnv, policy: Any, offload: Offload | None, lean: bool | None = None, **kwargs: Any
+    ) -> None:
+        self._acting_env, self._offload, self._lean = env, offload, lean
         self._obstacle = obstacle(kwargs, lean, env.transform.cast.device)
         self._undo: list[Callable[[], Any]] = []
         self._cut_short, self._planner = False, Planner()
@@ -98,18 +101,17 @@ class LocalCollector(CurrentCollector, Collector):
         synced_specs.add_copies_in(self.policy, self._acting_env)
         synced_specs.sync()
         self._undo.append(self._give_back)
-        if self._loan is not None:
+        if self._offload is not None:
             with self._weight_update_lock:
-                self._loan.lend(self.policy)
-            self._acting_env.share_policy(self._loan)
+                self._offload.to_cpu(self.policy)
         return self.policy
 
     def _give_back(self) -> None:
         synced_specs = self._acting_env.transform.cast.synced_specs
         synced_specs.sync(on_device=False)
-        if self._loan is not None:
+        if self._offload is not None:
             with self._weight_update_lock:
-                self._loan.give_back()
+                self._offload.restore()
         synced_specs.mark_as_synced()
         synced_specs.sync()
 
@@ -127,7 +129,7 @@ class LocalCollector(CurrentCollector, Collector):
                 self._acting_env.borrow()
                 self._undo.append(functools.partial(setattr, self, "env", getattr(self, "env", self._acting_env)))
                 self.env = self._acting_env  # Between batches it may be the env that the program gave.
-                with explaining(self.policy, self._acting_env, is_lent=self._loan is not None):
+                with explaining(self.policy, self._acting_env, is_offloaded=self._offload is not None):
                     return work()
             finally:
                 self._settle()
@@ -208,7 +210,7 @@ class LocalCollector(CurrentCollector, Collector):
     def _take_policy(self) -> None:
         policy, outputs = self.policy, output_keys(self.policy)
         if (acting := self._acting_policy()) is not self._acting or outputs != self._outputs:
-            self._undo.insert(0, functools.partial(self._show, policy))  # So that it follows the loan's end.
+            self._undo.insert(0, functools.partial(self._show, policy))  # So that it follows the offload's end.
             _upstream.set_policy(self, acting)
             if outputs != self._outputs:
                 _upstream.lay_out_batch(self)
@@ -283,7 +285,7 @@ class LocalCollector(CurrentCollector, Collector):
 
     def _background_uses_device(self) -> bool:
         env = self._acting_env
-        acts_there = self._loan is None and uses_device(self.policy)
+        acts_there = self._offload is None and has_device_tensor(self.policy)
         return acts_there or env.transform.cast.device != CPU or data_device_of(env.base_env) != CPU
 
 

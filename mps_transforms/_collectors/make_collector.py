@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec
@@ -15,7 +16,6 @@ from .. import _upstream
 from .._envs.policy_inputs import input_keys
 from .._envs.ready_env import ReadyEnv
 from .._envs.simulator import make_env
-from .._objects.loan import Loan
 from .._transfer.devices import CPU, device_of, refuse_default_device, resolve_device
 from .._transfer.layers import unwrap
 from .._transfer.simulator_side import data_device_of
@@ -23,6 +23,7 @@ from . import arguments
 from .acting_env import ActingEnv, split_at_cast, usable_env
 from .delivery import Delivery, check_batch_size
 from .local import LocalCollector
+from .offload import Offload, fallback_reason
 from .policy import explaining, materialize
 from .processes import AsyncWorkers, SyncWorkers
 from .worker_envs import shares_memory
@@ -49,7 +50,7 @@ def make_collector(
     env: Any,
     policy: Any = None,
     *,
-    act_on: Literal["cpu", "device"] = "cpu",
+    act_on: Literal["cpu", "device"] | None = None,
     lean: bool | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
@@ -59,8 +60,9 @@ def make_collector(
         env: Anything that `mps_ready` takes, or a list of those, one for each worker. TorchRL's name for it,
             `create_env_fn`, works too.
         policy: As in TorchRL. It is back on its device after each batch, and needs no `update_policy_weights_()`.
-        act_on: `"cpu"` lends the policy to the CPU for each batch. `"device"` leaves it where it is, and moves its
-            inputs at each step.
+        act_on: `"cpu"` moves the policy to the CPU for each batch, and refuses a policy that can't act there.
+            `"device"` leaves the policy where it is, and moves its inputs at each step. By default the policy acts
+            on the CPU if it can, and otherwise on the device, with one line in the log that says why.
         lean: `None` takes the lean path where it can, which gives TorchRL's batch several times as fast. `True`
             insists on it, and `False` never takes it. `print(collector)` says which is taken, and why.
         **collector_kwargs: Those of TorchRL's `Collector`. `num_collectors=n` runs workers, synchronously unless
@@ -77,13 +79,13 @@ def build_collector(
     construct: Callable[..., BaseCollector],
     env: Any,
     policy: Any,
-    act_on: str = "cpu",
+    act_on: str | None = None,
     lean: bool | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
     """`make_collector`, where `construct` is called with the collector's class and its arguments."""
     refuse_default_device()
-    if act_on not in ("cpu", "device"):
+    if act_on not in (None, "cpu", "device"):
         raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu', or 'device' to act wherever the policy is.")
     if lean is not None and not isinstance(lean, bool):
         raise ValueError(f"Unknown lean={lean!r}. Use True or False, or leave it out for the lean path where it works.")
@@ -94,12 +96,14 @@ def build_collector(
     count = backend.workers or 1
     devices = arguments.take_devices(kwargs, count)
     policies = arguments.take_policies(kwargs, policy, count)
-    acts_on = (device_of(policies[0]) or devices.get("policy_device")) if act_on == "device" else CPU
-    _check_placement(devices, acts_on, backend.workers, kwargs)
-
     functions = arguments.take_env_functions(kwargs, env, count)
     owners = _owners(arguments.for_each("env", env, count), functions, devices, backend.workers)
     learner = devices.get("device") or _device_of(owners[0])
+    if act_on is None and not backend.workers and devices.get("policy_device") != CPU:
+        act_on = choose_act_on(policies[0], owners[0], device_of(policies[0]) or learner)
+    acts_on = (device_of(policies[0]) or devices.get("policy_device")) if act_on == "device" else CPU
+    _check_placement(devices, acts_on, backend.workers, kwargs)
+
     acting: dict[TransformedEnv, ActingEnv] = {}
     for owner in dict.fromkeys(owners):
         its_policies = [each for each, its_owner in zip(policies, owners, strict=True) if its_owner is owner]
@@ -121,14 +125,31 @@ def build_collector(
         collector = construct(_workers_class(backend), sources, lean=lean, **kwargs)
     else:
         kwargs["return_same_td"] = "replay_buffer" not in kwargs  # Delivery has made a copy, so TorchRL needn't.
-        loan = Loan() if acts_on == CPU else None
-        collector = construct(LocalCollector, acting[owners[0]], policies[0], loan, lean, **kwargs)
+        offload = Offload() if acts_on == CPU else None
+        collector = construct(LocalCollector, acting[owners[0]], policies[0], offload, lean, **kwargs)
         for each in (env, owners[0]):
             if isinstance(each, EnvBase):
                 _upstream.set_collector(each, collector)
     if receivers:  # Only now, so that they find the user's policy.
         collector.register_scheme_receiver(receivers)
     return collector
+
+
+def choose_act_on(policy: Any, env: EnvBase, device: torch.device) -> str:
+    """Return `"cpu"` if `policy` can act on the CPU in `env`. Otherwise log why it can't, and return `"device"`."""
+    if device == CPU:
+        return "cpu"
+    _, device_transforms = split_at_cast(env)
+    if device_transforms:
+        reason: str | None = f"the env's {type(device_transforms[0]).__name__} runs there"
+    else:
+        reason = fallback_reason(policy, env, device)
+    if reason is None:
+        return "cpu"
+    logging.getLogger("mps_transforms").warning(
+        "The policy acts on %s, as in stock TorchRL, and waits for it at each step, because %s.", device.type, reason
+    )
+    return "device"
 
 
 def _check_placement(

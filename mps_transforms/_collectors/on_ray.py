@@ -15,7 +15,7 @@ import ray
 from torchrl.collectors.distributed import RayCollector
 
 from .. import _upstream
-from .._objects.loan import uses_device
+from .._objects.code import has_device_tensor
 from .arguments import for_each
 from .in_worker import Update, WorkerCollector, WorkerSettings
 from .worker_envs import EnvRecipe
@@ -125,7 +125,7 @@ class RayWorkers(WorkersCollector, RayCollector):
         self.collected_frames = state["frames"]
 
     def _background_uses_device(self) -> bool:
-        return uses_device(self._policies())
+        return has_device_tensor(self._policies())
 
     def shutdown(self, timeout: float | None = None, shutdown_ray: bool = False, close_env: bool = True) -> None:
         """End the workers, and Ray too if this collector started it."""

@@ -51,15 +51,15 @@ def materialize(policy: Any, env: EnvBase) -> None:
 
 
 @contextlib.contextmanager
-def explaining(policy: Any, env: EnvBase, is_lent: bool = False) -> Iterator[None]:
-    """Name the cause where `policy` fails for a key that `env` lacks, or reaches the device while it `is_lent`."""
+def explaining(policy: Any, env: EnvBase, is_offloaded: bool = False) -> Iterator[None]:
+    """Name the cause where `policy` fails for a key that `env` lacks, or reaches the device while it `is_offloaded`."""
     try:
         yield
     except Exception as error:
-        if is_lent and device_fault(error) == "device":
+        if is_offloaded and device_fault(error) == "device":
             raise RuntimeError(
-                "The policy acts on the CPU, and its code still reaches the device, by name or through a closure or a "
-                "global. Pass act_on='device', or keep those tensors in a module. "
+                "The policy acts on the CPU, but its code or the env's still uses it on the device, for example "
+                "through a closure or a global. Pass act_on='device', or keep those tensors in a module. "
                 f"The error was: {error}"
             ) from error
         if keys := missed_inputs(policy, env, error):

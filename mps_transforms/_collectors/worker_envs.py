@@ -16,7 +16,7 @@ from .._envs.assembly import skips_calibration, temporarily_set
 from .._envs.mps_ready import mps_ready
 from .._envs.ready_env import ReadyEnv
 from .._envs.simulator import OnCPU, batch_recipe, calls_public_step, make_env
-from .._objects.shipping import Parcel, dumps
+from .._objects.pickling import Parcel, dumps
 from .._simulators import mapping
 from .._simulators.batch_env import BatchEnv
 from .._simulators.gymnasium_envs import as_in_torchrl

@@ -15,8 +15,8 @@ from torchrl.envs import EnvBase, Transform
 
 from .. import _upstream
 from .._envs.state import learnt_state, load_learnt_state
-from .._objects import graph
-from .._objects.shipping import dumps
+from .._objects import contents
+from .._objects.pickling import dumps
 from .._simulators import saved_stats
 from .._transforms import running
 from .._transforms.norm import ObservationNorm
@@ -243,13 +243,14 @@ def _settings(transform: Transform) -> Iterator[tuple[str, Any]]:
             if (
                 not name.startswith("_")
                 and name not in ("latest", "is_read_only")
-                and not graph.reaches(value, _are_not_data)
+                and not contents.leads_to(value, _is_not_data)
             ):
                 yield f"{prefix}.{name}", value
 
 
-def _are_not_data(cls: type, group: list[Any]) -> bool:
-    return cls not in (*graph.ATOMS, *graph.COLLECTIONS, tuple, np.ndarray, Tensor) and not issubclass(cls, np.generic)
+def _is_not_data(value: Any) -> bool:
+    plain_types = (*contents.ATOMS, *contents.COLLECTIONS, tuple, np.ndarray, Tensor)
+    return type(value) not in plain_types and not isinstance(value, np.generic)
 
 
 def _is_shared(value: Any) -> bool:

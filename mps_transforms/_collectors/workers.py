@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from tensordict import TensorDictBase
 
-from .._objects.shipping import Sender
+from .._objects.copies import Sender
 from .._simulators import mapping
 from .._simulators.gymnasium_envs import as_in_torchrl
 from .._simulators.helper import pickle_call, unpack_reply

@@ -27,7 +27,7 @@ from torchrl.modules import TanhNormal
 
 from .. import _upstream
 from .._envs.policy_inputs import input_keys, missed_inputs, missing_inputs
-from .._objects.preserve import tensors_and_specs, walk
+from .._objects.preserve import tensors_and_specs, named_objects
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
 from .._transfer.paths import is_under, key_of
@@ -110,7 +110,7 @@ def speed_advice(policy: Any) -> Iterator[Finding]:
     if hasattr(TanhNormal.__init__, "__wrapped__"):  # `install()` has patched it, and so removed the waits.
         return
     cause = "TanhNormal checks its bounds on the device whenever it is built, so each minibatch waits 2 to 4 times."
-    for name, node in walk(policy, "policy"):
+    for name, node in named_objects(policy, "policy"):
         if isinstance(node, ProbabilisticTensorDictModule) and node.distribution_class is TanhNormal:
             yield Finding("waits", name, cause, "mps_transforms.install()  # They are then checked on the CPU.")
 
@@ -128,7 +128,7 @@ class _Contents:
 
     def __init__(self, policy: Any) -> None:
         self.items = tensors_and_specs(policy, "policy")
-        self.modules = {name: node for name, node in walk(policy, "policy") if isinstance(node, nn.Module)}
+        self.modules = {name: node for name, node in named_objects(policy, "policy") if isinstance(node, nn.Module)}
         self.owners: dict[int, str] = {}
         for name, module in self.modules.items():
             for weight in (*module.parameters(), *module.buffers()):
@@ -254,7 +254,7 @@ def _check_missing_inputs(policy: Any, env: EnvBase, data: TensorDictBase, error
 
 def _code_that_supplies(policy: Any, missing: list[NestedKey], observations: list[NestedKey]) -> str:
     """Write code that adds transforms to the env, so that it supplies the `missing` inputs of `policy`."""
-    modules = [node for _, node in walk(policy, "") if isinstance(node, nn.Module)]
+    modules = [node for _, node in named_objects(policy, "") if isinstance(node, nn.Module)]
     is_recurrent = any(hasattr(module, "make_tensordict_primer") for module in modules)
     if is_recurrent:
         transforms = []

@@ -22,8 +22,9 @@ from .._buffers.ready_buffer import is_local
 from .._buffers.storage import stored_on, stores_on_datas_device
 from .._collectors.arguments import DEVICES, as_list, supports_options
 from .._envs.simulator import computes_on_cpu_but_reports_device, has_members_on_the_device
-from .._objects import graph
-from .._objects.mentions import code_mentions_mps, holds_mps, mentions_mps
+from .._objects.code import code_mentions_mps, has_mps_tensor, mentions_mps, methods_of, names_in, through_code
+from .._objects.contents import walk
+from .._objects.copies import is_compiled_for_the_device
 from .._transfer.devices import CPU, is_mps
 from .._transfer.layers import (
     METHODS_THAT_COLLECTORS_CALL,
@@ -112,7 +113,7 @@ def asks_for_mps(options: dict[str, Any]) -> bool:
     return (
         any(is_mps(each) for name in DEVICES for each in as_list(options.get(name)))
         or any(map(is_mps, map(asked_device, sources)))
-        or holds_mps(options.get("policy"))
+        or has_mps_tensor(options.get("policy"))
         or mentions_mps([functions, options.get("create_env_kwargs"), options.get("policy_factory")])
     )
 
@@ -125,10 +126,10 @@ def needs_the_device(code: Any) -> bool:
     """
     if isinstance(code, Transform):
         parts = [each.clone() for each in flatten(code)]
-        holds_more = any(holds_mps(part) for part in parts if is_users(type(part)))
+        holds_more = any(has_mps_tensor(part) for part in parts if is_users(type(part)))
         return next(code.parameters(), None) is not None or holds_more or code_mentions_mps(parts)
     modules = code.modules() if isinstance(code, torch.nn.Module) else ()
-    return any(_upstream.is_compiled(each) and holds_mps(each) for each in modules) or code_mentions_mps(code)
+    return any(map(is_compiled_for_the_device, modules)) or code_mentions_mps(code)
 
 
 def _for_a_new_env(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> Reason | None:
@@ -136,10 +137,10 @@ def _for_a_new_env(cls: type, args: tuple[Any, ...], options: dict[str, Any]) ->
         return None
     if issubclass(cls, BatchedEnvBase):
         return Reason.BATCH
-    if not _upstream.wraps_a_library(cls) or holds_mps([args, options]):
+    if not _upstream.wraps_a_library(cls) or has_mps_tensor([args, options]):
         return None
     steps_itself = any(name.startswith(_STEPPING) for name in _own_members(cls))
-    computes = _own_code_names(cls, "torch", "to", "device") or code_mentions_mps(list(graph.methods_of(cls)))
+    computes = _own_code_names(cls, "torch", "to", "device") or code_mentions_mps(methods_of(cls))
     return None if steps_itself or computes else Reason.WRAPPER
 
 
@@ -151,7 +152,7 @@ def _for_a_move(env: EnvBase) -> Reason | None:
     if isinstance(env, BatchedEnvBase):
         return None if isinstance(env, SerialEnv) and has_members_on_the_device(env) else Reason.BATCH
     own, is_a_network = vars(env), next(env.parameters(), None) is not None
-    if is_mps(env.device) or is_a_network or holds_mps(own) or code_mentions_mps(list(graph.methods_of(type(env)))):
+    if is_mps(env.device) or is_a_network or has_mps_tensor(own) or code_mentions_mps(methods_of(type(env))):
         return None
     if wide_keys(env):
         return Reason.FLOAT64
@@ -251,6 +252,6 @@ def _own_members(cls: type) -> dict[str, Any]:
 def _own_code_names(cls: type, *names: str, but: str = "") -> bool:
     """Whether the user's methods of `cls`, or the user's functions that they call, use one of `names`."""
     members = [member for name, member in _own_members(cls).items() if name != but]
-    levels = graph.levels(members, through_code=True)
-    functions = [each for _, groups in levels for each in groups.get(FunctionType, ()) if is_users(each)]
-    return any(not graph.names_in(function).isdisjoint(names) for function in functions)
+    reached = [visit.value for visit in walk(members, also=through_code)]
+    functions = [value for value in reached if type(value) is FunctionType and is_users(value)]
+    return any(not names_in(function).isdisjoint(names) for function in functions)

@@ -20,7 +20,7 @@ from torchrl import envs
 from torchrl.envs import DeviceCastTransform, EnvBase, Transform
 
 from .._envs.ordering import narrows
-from .._objects.preserve import tensors_and_specs, walk
+from .._objects.preserve import tensors_and_specs, named_objects
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
 from .._transfer.specs import wide_keys
@@ -54,7 +54,7 @@ def simulator_and_stack(env: EnvBase, env_name: str = "env") -> tuple[EnvBase, S
     stack: Stack = {}
     for depth in reversed(range(len(wrappers))):
         wrapper = wrappers[depth]
-        expressions = walk(wrapper.transform, f"{env_name}{'.base_env' * depth}.transform")
+        expressions = named_objects(wrapper.transform, f"{env_name}{'.base_env' * depth}.transform")
         # A `Compose` can be indexed, so `transform.transforms[1]` is shortened to `transform[1]`.
         names = {id(node): expression.replace(".transforms[", "[") for expression, node in expressions}
         for transform in flatten(wrapper.transform):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torchrl.envs import TensorDictPrimer, Transform
 
-from .._objects.shipping import dumps
+from .._objects.pickling import dumps
 from .._transfer.paths import is_under, path_of
 from .._transfer.users_code import is_users
 from .env_parts import name_of, refuse

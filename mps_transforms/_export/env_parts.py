@@ -25,7 +25,7 @@ from torchrl.modules.utils.utils import _compute_missing_env_transforms
 from .. import _upstream
 from .._envs.adoption import duplicate, upgrade_stock_normaliser
 from .._envs.simulator import on_cpu
-from .._objects.thread_copy import copy_for_the_cpu
+from .._objects.copies import copy_for_the_cpu
 from .._simulators.batch_env import BatchEnv
 from .._simulators.gymnasium_envs import is_env
 from .._simulators.mapping import innermost

@@ -24,8 +24,8 @@ from torchrl.envs.utils import ExplorationType
 from torchrl.modules import set_recurrent_mode
 
 from .. import _upstream
+from .._objects.copies import copy_for_the_cpu
 from .._objects.preserve import preserved, preserved_random_state
-from .._objects.thread_copy import copy_for_the_cpu
 from .._transfer.layers import cpu_env_of
 from .._transfer.paths import is_under
 from .check import (

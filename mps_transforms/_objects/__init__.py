@@ -1,1 +1,1 @@
-"""What acts: the policy, lent to the CPU or copied for a worker or a thread, and the env as it sees it."""
+"""The user's Python objects, such as a policy: walking what they contain, copying them, and restoring them."""

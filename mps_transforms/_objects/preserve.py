@@ -1,17 +1,17 @@
-"""Finding the state that an object holds, and putting it back after a trial run."""
+"""Restoring the user's objects after a trial run, and naming the objects that they contain.
+
+`diagnose` and `export_policy` run the user's policy and transforms to see what they do. The blocks here undo the
+effects of such a run on weights, counters, statistics and random generators.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import inspect
 import random
-import types
-import weakref
-from collections import deque
 from collections.abc import Iterator
 from multiprocessing.sharedctypes import Synchronized
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -23,33 +23,32 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
 from .._transfer.layers import layers
-from .graph import MEMBERS, base_of, entries, fill, methods_of, variables_of
+from .code import methods_of, variables_of
+from .contents import MODULE_TABLES, Children, Visit, changed_names, entries, is_container, set_entries, walk
 
 
-def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Each object that `root` leads to, once, with the shortest expression for it."""
-    pending, seen = deque([(name, root)]), {id(root): root}
-    while pending:
-        name, node = pending.popleft()
-        yield name, node
-        for child in _children(name, node):
-            if id(child[1]) not in seen:
-                seen[id(child[1])] = child[1]
-                pending.append(child)
+def named_objects(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each object in `root` with a Python expression for it, such as `policy.module[0].weight`.
+
+    `name` is the expression for `root`. A network that a function keeps in a closure or a global is included.
+    """
+    for visit in walk(root, also=_networks_in_code):
+        yield _expression(visit, name), visit.value
 
 
 def tensors_and_specs(root: Any, name: str) -> dict[str, Tensor | TensorSpec]:
-    """What has a dtype and a device among the things that `root` holds. A spec stands for its bounds."""
-    found = {name: node for name, node in walk(root, name) if isinstance(node, Tensor | TensorSpec)}
-    specs = tuple(f"{name}." for name, node in found.items() if isinstance(node, TensorSpec))
-    return {name: node for name, node in found.items() if not name.startswith(specs)}
+    """Return the tensors and the specs in `root`, by their expressions. The tensors inside a spec are left out."""
+    found = {path: value for path, value in named_objects(root, name) if isinstance(value, Tensor | TensorSpec)}
+    spec_prefixes = tuple(f"{path}." for path, value in found.items() if isinstance(value, TensorSpec))
+    return {path: value for path, value in found.items() if not path.startswith(spec_prefixes)}
 
 
 @contextlib.contextmanager
 def preserved(*roots: Any) -> Iterator[None]:
-    """After the block, everything that `roots` lead to is as it was, in the same objects."""
+    """After the block, restore the values and the attributes of every object in `roots`, in place."""
     with contextlib.ExitStack() as undo:
-        for _, node in walk(roots, ""):
+        for visit in walk(roots, also=_networks_in_code):
+            node = visit.value
             if isinstance(node, nn.UninitializedParameter | nn.UninitializedBuffer):  # Its first use changes its class.
                 undo.callback(setattr, node, "__class__", type(node))
                 undo.callback(setattr, node, "data", node.data)
@@ -63,25 +62,25 @@ def preserved(*roots: Any) -> Iterator[None]:
                 undo.callback(node.set_state, node.get_state())
             elif isinstance(node, Synchronized):
                 undo.callback(setattr, node, "value", node.value)
-            elif base_of(type(node)):
+            elif is_container(node):
                 undo.callback(_restore_entries, node, type(node), entries(node))
         yield
 
 
 @contextlib.contextmanager
 def preserved_env(env: EnvBase) -> Iterator[None]:
-    """After the block, the transforms of `env` and of its members are as they were. Its episode is not."""
+    """After the block, restore the transforms of `env` and of its sub-envs. The current episode is not restored."""
     with contextlib.ExitStack() as undo:
-        *wrappers, env = layers(env)
+        *wrappers, env = layers(env)  # The wrappers are `TransformedEnv`s, and `env` is now the env under them.
         for wrapper in wrappers:
             undo.callback(wrapper.empty_cache)
             undo.enter_context(preserved(wrapper.transform))
         if isinstance(env, BatchedEnvBase):
             if env.is_closed:
                 undo.callback(close, env)
-            undo.callback(_restore_members, env, copy.deepcopy(env.state_dict()))
+            undo.callback(_restore_sub_envs, env, copy.deepcopy(env.state_dict()))
         elif _upstream.wraps_a_library(type(env)):
-            for name in ("np_random", "obs_rms", "return_rms"):  # Gymnasium's seed, and its own normalisers.
+            for name in ("np_random", "obs_rms", "return_rms"):  # Gymnasium's generator, and its wrappers' statistics.
                 with contextlib.suppress(AttributeError):
                     undo.enter_context(preserved(env.get_wrapper_attr(name)))
         yield
@@ -89,7 +88,7 @@ def preserved_env(env: EnvBase) -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserved_random_state() -> Iterator[None]:
-    """After the block, the global generators of Python, NumPy and PyTorch are as they were."""
+    """After the block, restore the global random generators of Python, NumPy and PyTorch."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -102,55 +101,69 @@ def preserved_random_state() -> Iterator[None]:
 
 
 def close(env: EnvBase) -> None:
-    """Close `env`, also one that is broken: its first error is the one to report."""
+    """Close `env`, and ignore any error. If the env is broken, the caller already has a better error to report."""
     with contextlib.suppress(Exception):
         env.close(raise_if_closed=False)
 
 
-def _children(name: str, node: Any) -> Iterator[tuple[str, Any]]:
-    if inspect.isfunction(node):  # A policy that is a function keeps its networks in a closure or in globals.
-        for label, value in variables_of(node):
-            if isinstance(value, nn.Module | Tensor) or getattr(value, "__globals__", None) is node.__globals__:
-                yield label, value
-    elif isinstance(node, nn.Module):
-        for method in methods_of(type(node)):
-            yield from (each for each in variables_of(method) if isinstance(each[1], nn.Module | Tensor))
-    if isinstance(node, types.MethodType | functools.partial):
-        parts = ("__self__",) if isinstance(node, types.MethodType) else ("func", "args", "keywords")
-        yield from ((f"{name}.{part}", getattr(node, part)) for part in parts)
-    elif isinstance(node, weakref.ref) and isinstance(node(), Tensor):
-        yield f"{name}()", node()
-    held: dict[Any, Any] = {MEMBERS: node} if isinstance(node, tuple) else entries(node) if base_of(type(node)) else {}
-    for key, value in held.items():
-        if key == MEMBERS:
-            yield from ((f"{name}[{index}]", member) for index, member in enumerate(value))
-            continue
-        if isinstance(node, nn.Module) and key in _upstream.MODULE_TABLES and isinstance(value, dict):
-            yield from ((f"{name}[{k}]" if k.isdigit() else f"{name}.{k}", v) for k, v in value.items())
-        yield f"{name}[{key[0]!r}]" if type(key) is tuple else f"{name}.{key}", value
+def _networks_in_code(value: Any) -> Children:
+    """Yield the modules and tensors that a function, or a method of a module, reads from closures and globals."""
+    if isinstance(value, FunctionType):
+        for name, variable in variables_of(value):
+            is_function_of_same_file = getattr(variable, "__globals__", None) is value.__globals__
+            if isinstance(variable, nn.Module | Tensor) or is_function_of_same_file:
+                yield _Variable(name), variable
+    elif isinstance(value, nn.Module):
+        for method in methods_of(type(value)):
+            for name, variable in variables_of(method):
+                if isinstance(variable, nn.Module | Tensor):
+                    yield _Variable(name), variable
 
 
-def _restore_members(env: BatchedEnvBase, saved: dict[str, Any]) -> None:
-    with contextlib.suppress(RuntimeError, OSError, EOFError):  # A worker whose env failed has ended.
+class _Variable(str):
+    """The name of a variable, which is a whole expression by itself, unlike the name of an attribute."""
+
+
+def _expression(visit: Visit, root_name: str) -> str:
+    """Return the expression that leads from the root of a walk to the object of `visit`."""
+    parent = visit.parent
+    if parent is None:
+        return root_name
+    if isinstance(visit.name, _Variable):
+        return str(visit.name)
+    if parent.name in MODULE_TABLES and parent.parent is not None and type(visit.name) is tuple:
+        (key,) = visit.name  # Users write `module.weight` and `module[0]`, not `module._parameters["weight"]`.
+        module = _expression(parent.parent, root_name)
+        return f"{module}[{key}]" if key.isdigit() else f"{module}.{key}"
+    owner = _expression(parent, root_name)
+    if type(visit.name) is tuple:  # It is the item of a dict.
+        (key,) = visit.name
+        return f"{owner}[{key!r}]"
+    if type(visit.name) is int:
+        return f"{owner}[{visit.name}]"
+    return owner if visit.name is None else f"{owner}.{visit.name}"
+
+
+def _restore_sub_envs(env: BatchedEnvBase, saved: dict[str, Any]) -> None:
+    with contextlib.suppress(RuntimeError, OSError, EOFError):  # A worker whose env has failed is gone.
         try:
             torch.testing.assert_close(env.state_dict(), saved, rtol=0, atol=0)
-        except (AssertionError, TypeError):  # Only then, since loading ends a VecNormV2's sharing between members.
+        except (AssertionError, TypeError):
+            # Load only a state that has changed, because loading ends the sharing of a VecNormV2 between sub-envs.
             env.load_state_dict(saved)
 
 
 def _restore_values(data: Tensor, saved: Tensor) -> None:
-    # Through `.data`, so that a graph which is waiting for its backward pass stays valid.
-    with contextlib.suppress(RuntimeError), torch.inference_mode(data.is_inference()):  # Sparse or expanded.
+    """Write `saved` into `data`, a tensor's `.data`. A graph that awaits its backward pass then stays valid."""
+    # PyTorch raises a RuntimeError for a sparse or an expanded tensor.
+    with contextlib.suppress(RuntimeError), torch.inference_mode(data.is_inference()):
         if not data.equal(saved):
             data.copy_(saved)
 
 
-def _restore_entries(node: Any, cls: type, saved: dict[Any, Any]) -> None:
-    if type(node) is not cls:
-        node.__class__ = cls
-    if _identities(entries(node)) != _identities(saved):
-        fill(node, saved)
-
-
-def _identities(held: dict[Any, Any]) -> dict[Any, Any]:
-    return {name: list(map(id, value)) if name == MEMBERS else id(value) for name, value in held.items()}
+def _restore_entries(container: Any, cls: type, saved: dict[Any, Any]) -> None:
+    if type(container) is not cls:
+        container.__class__ = cls
+    now = entries(container)
+    if changed_names(now, saved) or len(now) != len(saved):
+        set_entries(container, saved)

@@ -19,9 +19,9 @@ from .._diagnosis.reasons import Call, needs_the_device, reason_for
 from .._envs.mps_ready import mps_ready
 from .._envs.simulator import DevicesMeanCPU, OnCPU, on_cpu
 from .._hook import Hook
-from .._objects import graph
-from .._objects.shipping import dumps
-from .._objects.thread_copy import ThreadCopy, needs_a_copy
+from .._objects.code import walk_into_envs
+from .._objects.copies import ThreadCopy, needs_a_copy
+from .._objects.pickling import dumps
 from .._transfer.devices import CPU, resolve_device
 from .._transfer.layers import cpu_env_of
 from .._transfer.simulator_side import data_device_of
@@ -124,13 +124,10 @@ def _construct_evaluator(
 
 def _refuse_running_statistics(env: Any, backend: str) -> None:
     """An evaluator in another process gets a copy of `env`, whose statistics would stay those of its start."""
-
-    def are_running(cls: type, group: list[Any]) -> bool:
-        if issubclass(cls, RunningStats):
-            return any(stats.counting_process is not None for stats in group)
-        return issubclass(cls, VecNormV2) and any(getattr(norm, "is_read_only", False) for norm in group)
-
-    if graph.reaches(env, are_running, through_code=True):
+    objects = [visit.value for visit in walk_into_envs(env)]
+    is_counting = any(isinstance(each, RunningStats) and each.counting_process is not None for each in objects)
+    reads_anothers = any(isinstance(each, VecNormV2) and getattr(each, "is_read_only", False) for each in objects)
+    if is_counting or reads_anothers:
         raise ValueError(
             f"With backend={backend!r}, an Evaluator has a copy of its env, which can't follow the running statistics "
             "of the env that is given as stats=. Use backend='thread', which evaluates with those of the moment."

@@ -12,19 +12,17 @@ from torchrl.collectors.distributed import RayCollector
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 from torchrl.modules import RandomPolicy
 
-from .._collectors.acting_env import split_at_cast
 from .._collectors.arguments import DEVICES, as_list, backend_of
 from .._collectors.base import CurrentCollector
 from .._collectors.delivery import Delivery
 from .._collectors.local import counts_steps
-from .._collectors.make_collector import build_collector
+from .._collectors.make_collector import build_collector, choose_act_on
 from .._collectors.policy import output_keys
 from .._diagnosis.reasons import Call, asked_device, asks_for_mps, needs_the_device, reason_for
 from .._envs.assembly import skips_calibration, temporarily_set
-from .._envs.ready_env import ReadyEnv
 from .._envs.simulator import on_cpu
 from .._hook import Hook
-from .._objects.mentions import mentions_mps
+from .._objects.code import mentions_mps
 from .._simulators.gymnasium_envs import as_in_torchrl
 from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, device_of, is_mps, is_on_device, resolve_device
@@ -98,8 +96,11 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
         policy = None
     if is_local and limit > 0 and not counts_steps(sources):
         sources = TransformedEnv(sources, StepCounter(options.pop("max_frames_per_traj")))
-    if is_local and _must_act_on_the_device(sources, policy):
-        options.update(act_on="device", policy_device=device_of(policy) or resolve_device("mps"))
+    options["act_on"] = "cpu"
+    if is_local:
+        mps = resolve_device("mps")
+        if _env_needs_the_device(sources) or choose_act_on(policy, cpu_env_of(sources), mps) == "device":
+            options.update(act_on="device", policy_device=device_of(policy) or mps)
     if (buffer := options.get("replay_buffer")) is not None:
         fill_from(buffer, device)
         if is_local and is_mps(device) and mentions_mps(options.get("postproc")):
@@ -139,9 +140,10 @@ def _on_the_cpu(sources: Any) -> Any:
     return hosts if isinstance(sources, list | tuple) else hosts[0]
 
 
-def _must_act_on_the_device(env: EnvBase, policy: Any) -> bool:
+def _env_needs_the_device(env: EnvBase) -> bool:
+    """Tell whether the simulator of `env`, or one of its transforms, computes on the device."""
     simulator, transforms = unwrap(env)
-    if data_device_of(simulator) != CPU or (isinstance(env, ReadyEnv) and split_at_cast(env)[1]):
+    if data_device_of(simulator) != CPU:
         return True
-    is_there = [each for each in transforms if all(map(is_on_device, each.parameters()))]
-    return any(map(needs_the_device, [policy, *is_there]))
+    without_cpu_weights = [each for each in transforms if all(map(is_on_device, each.parameters()))]
+    return any(map(needs_the_device, without_cpu_weights))

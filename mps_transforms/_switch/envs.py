@@ -38,7 +38,7 @@ from .._envs.adoption import move_state_to
 from .._envs.simulator import has_members_on_the_device, on_cpu, on_its_own_device
 from .._envs.stepping import CastEnv
 from .._hook import Hook, overriding
-from .._objects.mentions import code_mentions_mps, mentions_mps
+from .._objects.code import code_mentions_mps, mentions_mps
 from .._transfer.devices import CPU, device_of, is_mps, resolve_device
 from .._transfer.layers import EnvProxy, cpu_env_of, flatten, layers, overridden_step_methods
 from .._transfer.narrowing import keep_narrowing, narrowing

@@ -6,7 +6,6 @@ simulator, an `ActionMask` or the user may write to any, and what was written la
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 from torchrl.modules import RandomPolicy
 
 from .. import _upstream
+from .._changes import Watch
 from .devices import CPU
 from .layers import layers
 from .tensors import conform, move, narrow
@@ -113,27 +113,25 @@ class SyncedSpecs:
 
     def step_sync(self) -> Callable[[], None]:
         """`sync` on the CPU, for each step of one batch. It is quick while nothing is written."""
-        is_unchanged: Callable[[], bool] = bool
+        watch: Watch | None = None
 
         def sync() -> None:
-            nonlocal is_unchanged
-            if not is_unchanged():
+            nonlocal watch
+            if watch is None or not watch.is_unchanged():
                 self.sync(on_device=False)
-                is_unchanged = self._watch()
+                watch = self._watch()
 
         return sync
 
-    def _watch(self) -> Callable[[], bool]:
-        places = [place for _, leaf in self.leaves() for place in _upstream.places_of_limits(leaf)]
-        owners, names, joins = [owner for owner, _ in places], [name for _, name in places], self._joins
-        held = list(map(getattr, owners, names))
-        counted = [each for each in held if isinstance(each, Tensor) and _version(each) is not None]
-        versions = list(map(_upstream.counted_writes, counted))
-        return lambda: (
-            joins == self._joins
-            and all(map(operator.is_, held, map(getattr, owners, names)))
-            and versions == list(map(_upstream.counted_writes, counted))
-        )
+    def _watch(self) -> Watch:
+        """Watch for a new copy of a spec, and for a write to the mask or the bounds of any copy."""
+        leaves = [leaf for _, leaf in self.leaves()]
+        limits = [tensor for leaf in leaves for _, tensor in _upstream.limits_of(leaf)]
+        versioned = [tensor for tensor in limits if _version(tensor) is not None]
+        watch = Watch()
+        watch.add_objects([*leaves, *(leaf.space for leaf in leaves)])
+        watch.add_reading(lambda: (self._joins, [tensor._version for tensor in versioned]))  # type: ignore[union-attr]
+        return watch
 
     def mark_as_synced(self) -> None:
         """Take all as it is for unchanged, because it has only moved to another device."""

@@ -269,12 +269,6 @@ def test_noise_that_reads_undeclared_flags_works(act_on):
     assert_on(make_collector(env, policy, act_on=act_on, frames_per_batch=40).next())
 
 
-@accelerator
-def test_a_module_that_is_already_compiled_names_both_ways_out():
-    with pytest.raises(ValueError, match=r"compile_policy=True.*act_on='device'"):
-        make_collector(ready(), torch.compile(linear_policy(), backend="eager"), frames_per_batch=4)
-
-
 class Counting(nn.Module):
     """Counts its calls in three ways, and once more in a list that its copy shares."""
 

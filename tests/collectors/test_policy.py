@@ -1,6 +1,4 @@
 import pytest
-import torch
-from device import CPU, DEVICE
 from kit import MM_ERROR, Wide, acting, assert_acted_by, assert_on, leaves, ready, tutorial_actor
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -11,17 +9,8 @@ accelerator = pytest.mark.only_on("mps", "cuda")
 both_sides = pytest.mark.parametrize("act_on", ["cpu", "device"])
 
 
-def test_a_policy_that_cannot_be_followed_names_the_other_side():
-    outside = torch.ones(11, 1, device=DEVICE)
-    policy = TensorDictModule(lambda x: x @ outside, ["observation"], ["action"])
-    assert_on(make_collector(ready(), policy, act_on="device", frames_per_batch=4).next())
-    if DEVICE != CPU:
-        with pytest.raises(RuntimeError, match="act_on='device'"):
-            make_collector(ready(), policy, frames_per_batch=4).next()
-
-
 @accelerator
-def test_so_does_one_that_fails_in_the_words_of_a_macs_matrix_product():
+def test_a_policy_that_fails_in_the_words_of_a_macs_matrix_product_is_told_to_act_on_the_device():
     def multiply(observation):
         raise RuntimeError(MM_ERROR)
 

@@ -75,7 +75,7 @@ def test_spawned_workers_run_the_tutorials_actor_on_the_parents_statistics_witho
     assert_on(batch)
     assert_acted_by(policy, batch, "loc")
     batch = on_cpu(batch)
-    raw = batch["observation"] * state["transforms.0.scale"] + state["transforms.0.loc"]
+    raw = batch["observation"] * state["transforms.2.scale"] + state["transforms.2.loc"]
     torch.testing.assert_close(raw[..., 1] ** 2 + raw[..., 3] ** 2, torch.ones(batch.shape).double(), atol=1e-5, rtol=0)
     assert batch["next", "device_use"].eq(0).all()
 

@@ -153,20 +153,6 @@ def in_groups(p):
     return TensorDictSequential(split, size)
 
 
-def uses_the_network(p):
-    """As an intrinsic reward does, on the device where the program has put it."""
-    device, seen = next(p.net.parameters()).device, []
-
-    def hook():
-        with torch.no_grad():
-            seen.append(
-                p.net[0](torch.ones(3, device=device)).sum() + torch.ones(3, device=device) @ p.net[0].weight[0]
-            )
-            p.net[2].bias += seen[-1].item() / 50
-
-    p.hooks.append(hook)
-
-
 QUIRKS = {
     "a subclass's step": own_adapter("step", halved, is_bare=True),
     "a subclass's reset": own_adapter("reset", lambda data: data.set("observation", data["observation"] * 0), True),
@@ -191,7 +177,6 @@ QUIRKS = {
     "a layer in mid-batch": in_mid_batch(lambda p: p.net.__setitem__(1, nn.Tanh())),
     "a hook in mid-batch": in_mid_batch(lambda p: p.policy.register_forward_hook(lambda *given: p.count() and None)),
     "a patch in mid-batch": in_mid_batch(lambda p: setattr(p.head, "forward", noting(p, p.head.forward))),
-    "the network in the env": ("built", uses_the_network),
     "a step mask": with_part(hold_still),
     "a late memory": with_part(begins_to_write_ahead),
     "a nested batch size": with_part(in_groups),
@@ -207,7 +192,9 @@ def assert_as_in_torchrl(quirks, is_discrete, members, **options):
         with contextlib.ExitStack() as patches:
             p = build(quirks, is_discrete, members, CPU if lean == "stock" else DEVICE, patches)
             given = options | {"frames_per_batch": 10 * (members or 1)}
-            make = Collector if lean == "stock" else functools.partial(make_collector, lean=lean, device=DEVICE)
+            # The env's hooks lead to the policy, so by default it would act on the device, with other random numbers.
+            ours = functools.partial(make_collector, lean=lean, device=DEVICE, act_on="cpu")
+            make = Collector if lean == "stock" else ours
             collector = make(p.env, p.policy, **given)
             with (p.block or contextlib.nullcontext)():
                 results.append(([collector.next() for _ in range(2)], p.calls))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mps_transforms import install
-from mps_transforms._objects.mentions import code_mentions_mps
+from mps_transforms._objects.code import code_mentions_mps
 
 pytestmark = pytest.mark.only_on("mps")
 SOURCE = """import torch

@@ -109,8 +109,7 @@ class InParts:
             self._ahead |= {key: key[1] if len(key) == 2 else key[1:] for key in now if path_of(key)[0] == "next"}
             self._inputs.update(now)
         ahead = self._ahead and {name: now[key] for key, name in self._ahead.items() if key in now}
-        with self._env.around_steps:
-            outcome = self._source.step(now, ahead)
+        outcome = self._source.step(now, ahead)
         if ahead:
             now, outcome = {key: value for key, value in now.items() if key not in self._ahead}, ahead | outcome
         ends = done = outcome["done"]
@@ -143,8 +142,7 @@ class InParts:
         return key in self._carried or any(is_under(each, key) for each in self._carried)
 
     def _reset(self, done: np.ndarray) -> Values:
-        with self._env.around_steps:
-            fresh = self._source.reset(done)
+        fresh = self._source.reset(done)
         if np.count_nonzero(fresh["done"]):
             request, shape = {"_reset": as_leaf(done)}, self._source.shape
             _upstream.check_reset(self._env, tensordict_of(request, shape), tensordict_of(to_leaves(fresh), shape))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .recording import Recordings
-from .settings import Settings, while_unchanged
+from .settings import Settings
 from .values import Leaves, Values, on_values
 
 
@@ -36,7 +36,7 @@ class Parts:
     ) -> Callable[..., Values]:
         """`quick` in the place of `stock`, as long as `settings` hold."""
         self.settings.append(settings)
-        return while_unchanged(settings, quick, stock)
+        return settings.while_unchanged(quick, stock)
 
     def as_it_is(self, function: Callable[..., Leaves], name: str) -> Callable[..., Values]:
         """`function`, which may do anything."""

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torchrl.data import NonTensor, Stacked, StackedComposite
 from torchrl.envs import EnvBase, SerialEnv
 
 from ... import _upstream
+from ..._changes import Watch
 from ..._envs.stepping import overrides
-from ..._objects.links import Links, table_of
 from ..._transfer.layers import STEP_METHODS, unwrap
 from ..._transfer.users_code import is_stock, is_stock_pytorch
 from ..._transforms.norm import normalisers
 from .loop import FLAGS, Advance, InParts, Whole
 from .parts import Parts
 from .recording import Recordings
+from .settings import GLOBAL_HOOKS
 from .sources import Called, Serial, Single
 from .stack import Source, Stack
 from .steps import Step, step_of
@@ -29,25 +30,31 @@ _EACH_BATCH = ("_holders", "latest")  # What an acting env and a normaliser writ
 
 
 class Planner:
+    """Keeps a collector's plan from batch to batch, as long as nothing that the plan was made from has changed."""
+
     def __init__(self) -> None:
         self._recordings = Recordings()
-        self._last: tuple[list[Any], Links, list[tuple[Tensor, int]], Plan] | None = None
+        self._plan: Plan | None = None
+        self._made_for: list[Any] = []
+        self._watch = Watch()
 
     def plan(self, env: Any, policy: Any) -> Plan | Unsupported:
-        given = [id(env), id(policy), env.transform.cast.crossing.simulator]
-        if self._last is not None and self._holds(given, *self._last):
+        made_for = [id(env), id(policy), env.transform.cast.crossing.simulator]
+        if self._plan is not None and made_for == self._made_for and self._is_valid(self._plan):
             self._recordings.doubt()
-            return self._last[-1]
-        self._last = None
-        if isinstance(found := plan(env, policy, self._recordings), Plan):
-            modules = [*_modules_of(env), *(policy.modules() if isinstance(policy, nn.Module) else ())]
-            stats = [each for norm in normalisers(modules) if norm.initialized for each in (norm.loc, norm.scale)]
-            self._last = given, Links(_tables_of(modules)), [(each, each.data_ptr()) for each in stats], found
+            return self._plan
+        self._plan = None
+        found = plan(env, policy, self._recordings)
+        if isinstance(found, Plan):
+            self._made_for = made_for
+            self._watch = _watch_for(env, policy)
+            self._plan = found
         return found
 
-    def _holds(self, given: list[Any], before: list[Any], links: Links, memory: list[Any], last: Plan) -> bool:
-        is_same = given == before and links.hold() and all(each.data_ptr() == place for each, place in memory)
-        return is_same and self._recordings.libraries.hold() and all(each.hold_again() for each in last.parts.settings)
+    def _is_valid(self, kept: Plan) -> bool:
+        if not (self._watch.is_unchanged() and self._recordings.libraries.is_unchanged()):
+            return False
+        return all(settings.is_unchanged_since_last_batch() for settings in kept.parts.settings)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -61,12 +68,22 @@ def _modules_of(env: EnvBase) -> list[Any]:
     ]
 
 
-def _tables_of(modules: list[Any]) -> list[Any]:
-    """All that `plan` reads of `modules`: their attributes, their lists and tables of hooks, and their classes."""
-    held = [value for each in modules for name, value in vars(each).items() if name not in _EACH_BATCH]
-    classes = {base for each in modules for base in type(each).__mro__[:-1]}
-    tables = [each for each in held if isinstance(each, dict | list)]
-    return [*modules, *map(vars, modules), *tables, *_upstream.GLOBAL_HOOKS, *map(table_of, classes)]
+def _watch_for(env: EnvBase, policy: Any) -> Watch:
+    """Watch all that `plan` reads of each module in `env` and `policy`: its attributes, its hooks and its classes."""
+    modules = _modules_of(env)
+    if isinstance(policy, nn.Module):
+        modules += policy.modules()
+    watch = Watch()
+    watch.add_objects([*modules, *GLOBAL_HOOKS])
+    watch.add_objects({base for module in modules for base in type(module).__mro__ if base is not object})
+    for module in modules:
+        attributes = [value for name, value in vars(module).items() if name not in _EACH_BATCH]
+        watch.add_objects(value for value in attributes if isinstance(value, dict | list))
+    # The NumPy equivalent of a normaliser reads the memory of its statistics, so new memory needs a new plan.
+    calibrated = [norm for norm in normalisers(modules) if norm.initialized]
+    statistics = [tensor for norm in calibrated for tensor in (norm.loc, norm.scale)]
+    watch.add_reading(lambda: [tensor.data_ptr() for tensor in statistics])
+    return watch
 
 
 class Plan(NamedTuple):

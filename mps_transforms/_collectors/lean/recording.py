@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import operator
 import re
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
@@ -18,42 +17,42 @@ from torchrl.envs import exploration_type
 from torchrl.modules import recurrent_mode
 
 from ... import _upstream
-from ..._objects.links import table_of
+from ..._changes import Watch, dict_of_class
 from ..._transfer.tensors import fits_numpy
 from ..._transfer.users_code import is_users, watching_calls
 from .replay import Call, compiled, tensors_in
-from .settings import Settings, while_unchanged
+from .settings import Settings
 from .values import Leaves, Values, layout_of, on_values, to_leaves, to_values
 
 # Noticing, between batches, that the libraries might no longer do what they did in a recording.
 
 
-_PYTORCHS = vars(torch), vars(torch.nn.functional), vars(torch.functional), table_of(torch.Tensor)
+_PYTORCHS = vars(torch), vars(torch.nn.functional), vars(torch.functional), dict_of_class(torch.Tensor)
 
 
 class Libraries:
-    """The global modes of this moment, and what the code that has run has found in modules and classes."""
+    """Watches the global modes, and the functions and methods that recorded code has used, for a patch."""
 
     def __init__(self) -> None:
-        self._modes = _modes()
-        self._tables: dict[int, dict[str, Any]] = {}
-        self._found: dict[tuple[int, str], Any] = {}
-        self.add([])
+        self._watch = Watch()
+        self._watch.add_reading(_modes)
+        self._watched: set[tuple[int, str]] = set()  # The id of a namespace, and a name in it.
+        self._namespaces: dict[int, dict[str, Any]] = {}
 
     def add(self, frames: Collection[FrameType]) -> None:
-        """Watch each name that the code of `frames` has or uses."""
+        """Watch the name of each function in `frames`, and each name that those functions use."""
         names = {name for frame in frames for name in (frame.f_code.co_name, *frame.f_code.co_names)}
         tables = [*_PYTORCHS, *(table for frame in frames for table in _tables_behind(frame))]
-        for key, table in dict(zip(map(id, tables), tables, strict=True)).items():
-            self._tables[key] = table
-            self._found |= {(key, name): table[name] for name in names & table.keys() if (key, name) not in self._found}
-        self._places = [self._tables[key] for key, _ in self._found], [name for _, name in self._found]
-        self._sizes = list(map(len, self._tables.values()))  # A subclass may gain a method that it had inherited.
+        for table in {id(table): table for table in tables}.values():
+            if id(table) not in self._namespaces:
+                self._namespaces[id(table)] = table
+                self._watch.add_reading(table.__len__)  # A subclass may gain a method that it had inherited.
+            new_names = [name for name in names & table.keys() if (id(table), name) not in self._watched]
+            self._watch.add_keys(table, new_names)
+            self._watched.update((id(table), name) for name in new_names)
 
-    def hold(self) -> bool:
-        """Whether no mode has been changed and nothing has been patched."""
-        is_same = all(map(operator.is_, self._found.values(), map(dict.get, *self._places)))
-        return is_same and self._modes == _modes() and self._sizes == list(map(len, self._tables.values()))
+    def is_unchanged(self) -> bool:
+        return self._watch.is_unchanged()
 
 
 def _tables_behind(frame: FrameType) -> list[dict[str, Any]]:
@@ -61,7 +60,7 @@ def _tables_behind(frame: FrameType) -> list[dict[str, Any]]:
     code, module = frame.f_code, frame.f_globals
     owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
     classes = [each for each in (type(owner), module.get(code.co_qualname.partition(".")[0])) if isinstance(each, type)]
-    return [module, *(table_of(base) for cls in classes for base in cls.__mro__[:-1])]
+    return [module, *(dict_of_class(base) for cls in classes for base in cls.__mro__[:-1])]
 
 
 def _modes() -> tuple[Any, ...]:
@@ -90,7 +89,7 @@ class Recordings:
 
     def start_plan(self) -> None:
         self._earlier, self._current = self._current, []
-        if not self.libraries.hold():
+        if not self.libraries.is_unchanged():
             self.libraries, self._earlier = Libraries(), []
 
     def doubt(self) -> None:
@@ -144,7 +143,11 @@ class Recorded:
         return self
 
     def _resume(self, *given: Values) -> Values:
-        if self._made is None or not self._made[0].hold_again() or self._made[1] != list(map(layout_of, given)):
+        if (
+            self._made is None
+            or not self._made[0].is_unchanged_since_last_batch()
+            or self._made[1] != list(map(layout_of, given))
+        ):
             return self._record(*given)
         self._current = self._made[2]
         return self._current(*given)
@@ -165,7 +168,7 @@ class Recorded:
             decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in settings.tensors]
             replay = all(map(fits_numpy, decisive)) and _replay(recorder.calls, inputs, result, settings.tensors)
             if replay:
-                self._current = while_unchanged(settings.with_values_of(decisive), _holding(self._lock, replay), stock)
+                self._current = settings.with_values_of(decisive).while_unchanged(_holding(self._lock, replay), stock)
                 if self._libraries is not None:
                     self._libraries.add(frames.values())
         self._made = settings, layouts, self._current

@@ -1,89 +1,64 @@
-"""Noticing, at each step, that the user has edited an object whose code the lean path doesn't run."""
+"""Noticing, at each step, that the user has edited an object whose code the lean path doesn't run.
+
+The lean path is the collector's fast loop. It runs a quicker equivalent in the place of a stock transform or network.
+That equivalent is right only while the object has the attributes that it had when the equivalent was made.
+"""
 
 from __future__ import annotations
 
-import operator
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ... import _upstream
-from ..._objects import graph
+from ..._changes import Watch
+from ..._objects.contents import is_container, walk
 from .values import Values, as_value
+
+GLOBAL_HOOKS = (torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks)
+"""The dicts of the hooks that PyTorch runs around the `forward` of every module."""
 
 
 class Settings:
-    """All that `owner` holds now, less the insides of its `parts`. `tensors` lists the ids of those among it."""
+    """Watches the attributes of `owner` and of all the objects in it, except for the insides of `parts`.
+
+    Attributes:
+        tensors: The ids of the tensors and arrays in `owner`.
+    """
 
     def __init__(self, owner: Any, parts: Iterable[Any] = ()) -> None:
-        tables = _tables_in([owner, *_upstream.GLOBAL_HOOKS], set(map(id, parts)))
-        self._empty = [table for table in tables if not table]  # Most are tables of hooks.
-        self._tables = [table for table in tables if table]
-        self._copies = [dict(table) if isinstance(table, dict) else list(table) for table in self._tables]
-        # Tensors and arrays compare element by element, so they are first compared by identity.
-        places = [(table, name) for table in self._tables for name in _names_of_arrays(table)]
-        self._holders, self._names = [table for table, _ in places], [name for _, name in places]
-        self._held = [table[name] for table, name in places]
-        self.tensors = set(map(id, self._held))
-        self._layouts = self._current_layouts()
-        self.with_values_of(())
+        left_out = {id(part) for part in parts}
+
+        def is_left_out(value: Any) -> bool:
+            # Only containers, tuples and tensors are entered. A weak reference may lead to the env around `owner`.
+            return id(value) in left_out or not (is_container(value) or isinstance(value, tuple | Tensor | np.ndarray))
+
+        objects = [visit.value for visit in walk((owner, GLOBAL_HOOKS), skip=is_left_out)]
+        arrays = [value for value in objects if isinstance(value, Tensor | np.ndarray)]
+        self.tensors = {id(array) for array in arrays}
+        self._attributes = Watch()
+        self._attributes.add_objects(value for value in objects if is_container(value))
+        self._layouts = Watch()
+        self._layouts.add_reading(lambda: [_layout(array) for array in arrays])
 
     def with_values_of(self, tensors: Iterable[Tensor]) -> Self:
-        """Take a write to any of `tensors` for an edit too."""
-        self._decisive = list(tensors)
-        self._arrays = list(map(as_value, self._decisive))
-        self._bytes = list(map(np.ndarray.tobytes, self._arrays))
+        """Also count a write to one of `tensors` as an edit. Use this for tensors on whose values the code branches."""
+        for tensor in tensors:
+            self._attributes.add_reading(lambda tensor=tensor: as_value(tensor).tobytes())  # type: ignore[misc]
         return self
 
-    def hold_again(self) -> bool:
-        """`hold`, in a later batch, when the tensors may have other memory."""
-        if self._layouts != self._current_layouts():
-            return False
-        self._arrays = list(map(as_value, self._decisive))
-        return self.hold()
+    def is_unchanged_since_last_batch(self) -> bool:
+        """Check the attributes, and also the dtype, the shape and the device of each tensor, which takes longer."""
+        return self._layouts.is_unchanged() and self._attributes.is_unchanged()
 
-    def _current_layouts(self) -> list[Any]:
-        return [None if is_lazy(each) else (each.dtype, each.shape, each.device) for each in self._held]
-
-    def hold(self) -> bool:
-        """Whether all is as it was."""
-        try:
-            is_same = all(map(operator.is_, self._held, map(operator.getitem, self._holders, self._names)))
-            is_same = is_same and self._copies == self._tables and not any(self._empty)
-        except (LookupError, RuntimeError, ValueError):  # An array has gone, or a number has become one.
-            return False
-        return is_same and (not self._arrays or self._bytes == list(map(np.ndarray.tobytes, self._arrays)))
+    def while_unchanged(self, quick: Callable[..., Values], stock: Callable[..., Values]) -> Callable[..., Values]:
+        """Return a function that calls `quick` as long as the attributes are unchanged, and otherwise `stock`."""
+        is_unchanged = self._attributes.is_unchanged
+        return lambda *values: quick(*values) if is_unchanged() else stock(*values)
 
 
-def while_unchanged(
-    settings: Settings, quick: Callable[..., Values], stock: Callable[..., Values]
-) -> Callable[..., Values]:
-    """A function that calls `quick` as long as `settings` hold, and else `stock`."""
-    hold = settings.hold
-    return lambda *given: quick(*given) if hold() else stock(*given)
-
-
-def _names_of_arrays(table: Any) -> list[Any]:
-    entries = table.items() if isinstance(table, dict) else enumerate(table)
-    return [name for name, value in entries if isinstance(value, Tensor | np.ndarray)]
-
-
-def _tables_in(roots: list[Any], seen: set[int]) -> list[Any]:
-    tables, pending = [], deque(roots)
-    while pending:
-        if type(node := pending.popleft()) in graph.ATOMS or id(node) in seen:
-            continue
-        seen.add(id(node))
-        if isinstance(node, dict) or type(node) is list:
-            tables.append(node)
-            pending += node.values() if isinstance(node, dict) else node
-        elif isinstance(node, tuple):
-            pending += node
-        elif graph.base_of(type(node)) is object and hasattr(node, "__dict__"):
-            pending.append(vars(node))
-            seen.update(map(id, _upstream.tables_beside_forward(node)))
-    return tables
+def _layout(array: Any) -> tuple[Any, ...] | None:
+    return None if is_lazy(array) else (array.dtype, array.shape, array.device)

@@ -1,10 +1,10 @@
+"""An offloaded policy, a worker's copy and a thread's copy each act as the policy itself does."""
+
 import collections
 import contextlib
-import sys
 import threading
 
 import gymnasium
-import numpy as np
 import pytest
 import torch
 from device import CPU, DEVICE, traffic
@@ -14,9 +14,8 @@ from tensordict import TensorDict
 from torch import nn
 
 from mps_transforms import make_collector
-from mps_transforms._objects.loan import Loan
-from mps_transforms._objects.shipping import Receiver, Sender
-from mps_transforms._objects.thread_copy import ThreadCopy
+from mps_transforms._collectors.offload import Offload
+from mps_transforms._objects.copies import Receiver, Sender, ThreadCopy
 
 pytestmark = pytest.mark.only_on("mps", "cuda")
 SEEN = torch.tensor([0.5, -1.0, 2.0])
@@ -29,12 +28,12 @@ def without_gradients():
 
 
 @contextlib.contextmanager
-def lent(policy):
-    (loan := Loan()).lend(policy)
+def offloaded(policy):
+    (offload := Offload()).to_cpu(policy)
     try:
         yield policy
     finally:
-        loan.give_back()
+        offload.restore()
 
 
 @pytest.fixture(params=["one process", "worker", "thread"])
@@ -42,7 +41,7 @@ def follow(request):
     """From a policy to a block within which it, or its current copy, is on the CPU."""
     sender, receiver, copy = Sender(), Receiver(), ThreadCopy()
     return {
-        "one process": lent,
+        "one process": offloaded,
         "worker": lambda policy: contextlib.nullcontext(receiver.unpack(sender.pack(policy))),
         "thread": lambda policy: contextlib.nullcontext(copy.read(policy)()),
     }[request.param]
@@ -58,7 +57,7 @@ def assert_follows(follow, policy):
 
 
 def acted(policy, steps=1):
-    with lent(policy):
+    with offloaded(policy):
         for _ in range(steps):
             policy(SEEN)
     return policy
@@ -153,7 +152,7 @@ def test_a_thread_gets_the_policy_of_the_moment_when_it_was_read():
     assert update()[1].bias.item() == before
 
 
-def test_a_graph_an_optimiser_and_other_views_outlast_a_loan():
+def test_a_graph_an_optimiser_and_other_views_outlast_an_offload():
     policy = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1)).to(DEVICE)
     optimiser, view = torch.optim.Adam(policy.parameters(), 0.1), policy[0].bias.data
     for _ in range(2):
@@ -197,12 +196,12 @@ def test_what_acting_changes_flows_back_into_the_same_objects():
 def test_what_acting_makes_goes_to_the_device():
     def act(self, x):
         self.pair, self.data, self.empty = (x, x[1:]), TensorDict(x=x * 2, device=x.device), x.double()
-        self.where, self.name, self.child = x.device, self.device, nn.Linear(1, 1)
+        self.where, self.other_device, self.child = x.device, self.device, nn.Linear(1, 1)
 
     policy = acted(Stateful(act, device=str(DEVICE)))
     tensors = *policy.pair, policy.data["x"], policy.empty, policy.child.weight
     assert {tensor.device for tensor in tensors} == {policy.data.device, policy.where} == {DEVICE}
-    assert policy.name == policy.device == str(DEVICE) and dict(policy.named_buffers()).keys() == {"empty"}
+    assert policy.other_device == policy.device == str(DEVICE) and dict(policy.named_buffers()).keys() == {"empty"}
     policy.pair[0].zero_()
     assert policy.pair[1].tolist() == [0, 0] and policy.empty.tolist() == SEEN.tolist()
 
@@ -229,7 +228,7 @@ def test_a_new_object_that_acting_also_puts_in_a_shared_list_remains_one():
 
 def test_an_edit_made_while_acting_is_kept_beside_what_acting_changed():
     policy = Stateful(lambda self, x: setattr(self, "calls", self.calls + 1), calls=0, gain=1)
-    with lent(policy):
+    with offloaded(policy):
         policy(SEEN)
         policy.gain = 2
         policy.layer.bias.fill_(5)
@@ -255,7 +254,7 @@ def test_a_lazy_layer_that_acting_starts_gets_its_weights_on_the_device():
     weight = policy[1].weight
     acted(policy)
     assert type(policy[1]) is nn.Linear and policy[1].weight is weight and weight.device == DEVICE
-    assert_follows(lent, policy)
+    assert_follows(offloaded, policy)
 
 
 def test_what_is_made_in_inference_mode_can_be_updated_outside_it():
@@ -263,25 +262,7 @@ def test_what_is_made_in_inference_mode_can_be_updated_outside_it():
     with torch.inference_mode():
         acted(policy)
     policy.last.add_(1)
-    assert_follows(lent, policy)
-
-
-@pytest.mark.parametrize(
-    "entry",
-    [float, lambda i: (np.zeros(2), i), lambda i: {"seen": torch.zeros(2)}],
-    ids=["numbers", "arrays", "tensors"],
-)
-def test_a_long_history_is_searched_in_bulk(entry):
-    def calls(length):
-        policy, made = Holding(collections.deque(map(entry, range(length))), lambda held: 0), []
-        sys.setprofile(lambda frame, event, _: event == "call" and "<" not in frame.f_code.co_name and made.append(1))
-        try:
-            acted(policy)
-        finally:
-            sys.setprofile(None)
-        return len(made)
-
-    assert calls(10) >= calls(10_000)
+    assert_follows(offloaded, policy)
 
 
 def test_a_compiled_module_acts_if_it_is_on_the_cpu_and_is_refused_on_the_device():

@@ -1,4 +1,4 @@
-"""What only a worker's copy does. test_loan.py holds it to all that one process follows."""
+"""What only a worker's copy does. test_copies.py has what all copies do."""
 
 import collections
 import random
@@ -12,7 +12,7 @@ from kit import acting, assert_acted_by, collecting
 from policies import Holding, one
 from torch import nn
 
-from mps_transforms._objects.shipping import Receiver, Sender
+from mps_transforms._objects.copies import Receiver, Sender
 
 
 @pytest.fixture
@@ -81,15 +81,16 @@ def test_a_network_in_a_closure_is_followed(ship):
         lambda held: held.rotate(),
     ],
 )
-def test_bulk_data_is_sent_again_after_any_edit_and_only_then(ship, edit):
+def test_any_edit_to_a_long_history_is_followed(ship, edit):
     def entry(index):
         return {"tensor": torch.zeros(1), "array": np.zeros(1), "reward": 0.0, "first": [index], "second": [2]}
 
     policy = Holding(collections.deque(map(entry, range(1000))), None)
     held = ship(policy).held
     assert ship(policy).held is held
+    before = repr(held[7])
     edit(policy.held)
-    assert repr(ship(policy).held[7]) == repr(policy.held[7]) != repr(held[7])
+    assert repr(ship(policy).held[7]) == repr(policy.held[7]) != before
 
 
 def test_what_cannot_be_pickled_is_named(ship):

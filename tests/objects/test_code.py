@@ -5,7 +5,7 @@ import torch
 from device import DEVICE
 from kit import acting
 
-from mps_transforms._objects.mentions import code_mentions_mps, mentions_mps
+from mps_transforms._objects.code import code_mentions_mps, mentions_mps
 
 pytestmark = pytest.mark.only_on("mps")
 device = DEVICE
