@@ -27,7 +27,7 @@ from torchrl.modules import TanhNormal
 
 from .. import _upstream
 from .._envs.policy_inputs import input_keys, missed_inputs, missing_inputs
-from .._objects.preserve import tensors_and_specs, named_objects
+from .._objects.preserve import named_objects, tensors_and_specs
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
 from .._transfer.paths import is_under, key_of

@@ -20,7 +20,7 @@ from torchrl import envs
 from torchrl.envs import DeviceCastTransform, EnvBase, Transform
 
 from .._envs.ordering import narrows
-from .._objects.preserve import tensors_and_specs, named_objects
+from .._objects.preserve import named_objects, tensors_and_specs
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
 from .._transfer.specs import wide_keys
