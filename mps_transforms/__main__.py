@@ -1,3 +1,5 @@
+"""Make `python -m mps_transforms` run the `mps-transforms` command."""
+
 import sys
 
 from ._cli.main import main

@@ -1,1 +1,1 @@
-"""The `mps-transforms` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+"""The `mps-transforms` command. `main.py` parses the command line, and each subcommand has a module of its name."""

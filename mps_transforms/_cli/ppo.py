@@ -1,4 +1,9 @@
-"""Train PPO on a Gymnasium env, with the learner on the device."""
+"""The `ppo` command: its options, its loop over batches with a progress bar, and its TensorBoard and wandb loggers.
+
+`Training` collects and learns, and `RunFolder` saves the checkpoints and the metrics.
+The options that are fields of `Settings` are saved with the run. They default to `None` here, so that an option that
+the user leaves out can be taken from the preset, or from the run that is resumed.
+"""
 
 from __future__ import annotations
 
@@ -14,161 +19,288 @@ from typing import Any
 
 import torch
 
-from .._ppo.evaluation import EPISODES, episodes_of, summary
-from .._ppo.load_policy import restore
+from .._ppo.load_policy import EVAL_EPISODES, play_episodes, restore_env_and_policy, summarize
 from .._ppo.run_folder import RunFolder
-from .._ppo.settings import PRESETS, Settings, find_env, merged_settings
-from .._ppo.tasks import find_module
+from .._ppo.settings import PRESETS, Settings, allow_env_import, allow_saved_env_import, merged_settings
 from .._ppo.training import Training
 from .._transfer.devices import resolve_device
-from .arguments import EnvArguments, Widths, count, fraction, processes, seed
-from .machine import describe
+from .arguments import MAX_ENVS, EnvArguments, Widths, fraction, number_or_auto, seed, whole_number
+from .check import describe_device
 
-# Sends a run's metrics to one of TorchRL's loggers.
+SUMMARY = "Train PPO on a Gymnasium env. The simulator runs on the CPU, and the networks learn on the device."
 
-
-NAMES = ("none", "tensorboard", "wandb")
-
-
-def check(name: str) -> None:
-    """Refuse a logger whose package is missing."""
-    if name != "none" and importlib.util.find_spec(name) is None:
-        raise ImportError(f"--logger {name} needs its package. Run: pip install {name}. Or pass --logger none.")
-
-
-@contextlib.contextmanager
-def opened(settings: Settings, folder: Path, frames: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that logs a row of the metrics, for a run that has `frames` behind it. The files go in `folder`."""
-    if settings.logger == "none":
-        yield lambda row: None
-        return
-    with _tensorboard(folder, frames) if settings.logger == "tensorboard" else _wandb(settings, folder) as logger:
-
-        def log(row: dict[str, Any]) -> None:
-            figures = {name: value for name, value in row.items() if name != "frames" and value is not None}
-            logger.log_metrics(figures, step=row["frames"])
-
-        yield log
-
-
-@contextlib.contextmanager
-def _tensorboard(folder: Path, frames: int) -> Iterator[Any]:
-    from torchrl.record.loggers import TensorboardLogger
-
-    logger = TensorboardLogger("tensorboard", str(folder))
-    logger.experiment.close()
-    logger.experiment.purge_step = frames + 1  # It reopens with this, and hides what a replaced run had logged.
-    with logger.experiment:
-        yield logger
-
-
-@contextlib.contextmanager
-def _wandb(settings: Settings, folder: Path) -> Iterator[Any]:
-    from torchrl.record.loggers import WandbLogger
-    from wandb.errors import Error
-
-    options = {"save_dir": str(folder), "config": dataclasses.asdict(settings), "log_env_packages": False}
-    try:
-        logger = WandbLogger(f"{settings.env} {folder.name}", **options)
-    except Error as error:
-        raise RuntimeError(f"wandb can't start: {error} Run wandb login, or set WANDB_MODE=offline.") from error
-    with logger.experiment:
-        yield logger
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, usual = parser.add_argument, Settings()
-    add("--env", metavar="ID", help=f"a Gymnasium id, or module:id for your own (default: {usual.env})")
-    add("--env-arg", metavar="NAME=VALUE", nargs="+", action=EnvArguments, dest="env_args", help="the env's arguments")
-    add("--frames", metavar="N", type=count(), help=f"frames in the whole run (default: {usual.frames})")
-    add("--device", metavar="D", help="mps, cuda or cpu (default: the first of these that is here)")
-    add("--seed", metavar="S", type=seed, help="default: 0")
-    add("--out", metavar="DIR", type=Path, help="where the run is saved (default: runs/ppo, runs/ppo-2, ...)")
-    add("--logger", choices=NAMES, help="also send the metrics there")
-    add("--eval-every", metavar="N", type=count(0), help="evaluate every N frames, and keep the best checkpoint")
-    start = parser.add_mutually_exclusive_group().add_argument
-    start("--resume", action="store_true", help="continue the run in --out, or the latest one")
-    start("--overwrite", action="store_true", help="replace the run in --out, or the latest one")
-
-    add = parser.add_argument_group("learning").add_argument
-    add("--preset", choices=PRESETS, help="wide suits a GPU: many envs, large minibatches, running statistics")
-    add("--batch", metavar="N", type=count(2, 10**6), help=f"frames between updates (default: {usual.batch})")
-    add("--minibatch", metavar="N", type=count(1, 10**6), help=f"frames a step (default: {usual.minibatch})")
-    add("--epochs", metavar="N", type=count(1, 1000), help=f"passes over each batch (default: {usual.epochs})")
-    add("--lr", metavar="X", type=fraction("0.0003 or 3e-4"), help=f"Adam's rate at the start (default: {usual.lr})")
-    add("--gamma", metavar="X", type=fraction("0.99", True), help=f"the discount (default: {usual.gamma})")
-    add("--gae-lambda", metavar="X", type=fraction("0.95", True), help=f"GAE's λ (default: {usual.gae_lambda})")
-    add("--clip", metavar="X", type=fraction("0.2"), help=f"how far a ratio may move (default: {usual.clip})")
-    add("--entropy", metavar="X", type=fraction("0.01", True), help=f"the bonus's weight (default: {usual.entropy})")
-    add("--hidden", metavar="N", nargs="+", action=Widths, help="the layers' widths (default: 256,256,256)")
-
-    add = parser.add_argument_group("collecting").add_argument
-    add("--envs", metavar="N", type=count(most=1024), help="envs stepped together, in each worker (default: 1)")
-    add("--processes", metavar="N|auto", type=processes, help="processes that share the envs (default: auto)")
-    add("--envpool", action=argparse.BooleanOptionalAction, help="step them with EnvPool, on every core")
-    add("--workers", metavar="N", type=count(0, 256), help="worker processes (default: 0)")
-    add("--act-on", choices=("cpu", "device"), default="cpu", help="where the actor collects (default: cpu)")
-    add("--compile", action="store_true", help="compile the CPU actor, which takes up to a minute at first")
+_LOGGERS = ("none", "tensorboard", "wandb")
+_DEFAULTS = Settings()
 
 
 def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
     if args.compile and args.act_on != "cpu":
         raise ValueError("--compile compiles the CPU actor. Leave it out, or use --act-on cpu.")
-    given = {
-        each.name: value for each in dataclasses.fields(Settings) if (value := getattr(args, each.name)) is not None
-    }
     with RunFolder(args.out, resume=args.resume, overwrite=args.overwrite) as folder:
         saved = folder.load() if args.resume else None
-        options = merged_settings(given, saved and saved["settings"])
-        check((settings := Settings(**options)).logger)
+        options = merged_settings(_given_settings(args), saved["settings"] if saved else None)
+        settings = Settings(**options)
+        _check_logger_is_installed(settings.logger)
+        # An env id of the form module:Id names a module, which may lie in the working folder.
         if saved:
-            find_env(options, args.env, folder.path)
+            allow_saved_env_import(options, trusted_env=args.env, run_folder=folder.path)
         else:
-            find_module(settings.env)
-        collecting = {"act_on": args.act_on, "compile_policy": args.compile}
-        with Training(options, device, saved, _processes(args.processes, settings), **collecting) as training:
+            allow_env_import(settings.env)
+        processes = _choose_processes(args.processes, settings)
+        with Training(options, device, saved, processes, act_on=args.act_on, compile_policy=args.compile) as training:
             _train(training, device, folder)
-        folder.plot(training.settings.env, training.metrics)
-    print(summary(list(episodes_of(*restore(training.state()), EPISODES, training.settings.evaluation_seed))))
+        folder.plot(settings.env, training.metrics)
+    env, policy = restore_env_and_policy(training.state())
+    episodes = list(play_episodes(env, policy, EVAL_EPISODES, settings.evaluation_seed))
+    print(summarize(episodes))
     return 0
 
 
-def _processes(given: int | str | None, settings: Settings) -> int | str:
+def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the fields of `Settings` that the user has passed on the command line."""
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _choose_processes(requested: int | str | None, settings: Settings) -> int | str:
+    """Return how many processes step the envs, or "auto". Workers and EnvPool already use several cores themselves."""
     most = 1 if settings.workers or settings.envpool else settings.envs
-    if isinstance(given, int) and given > most:
-        raise ValueError(f"--processes {given} needs as many --envs, and neither --workers nor --envpool.")
-    return given or "auto" if most > 1 else 1
+    if isinstance(requested, int) and requested > most:
+        raise ValueError(f"--processes {requested} needs as many --envs, and neither --workers nor --envpool.")
+    if most == 1:
+        return 1
+    return requested or "auto"
 
 
 def _train(training: Training, device: torch.device, folder: RunFolder) -> None:
+    """Train until the run has all its frames, and save after each batch. On Ctrl-C, say how to continue."""
     from rich import progress
 
     settings = training.settings
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
-    is_saved = False
+    has_begun_saving = False
     try:
         folder.claim()
-        with opened(settings, folder.path, training.frames) as log:
-            print(f"Training {settings.env} on {describe(device)}, saving to {folder.path}", flush=True)
-            if training.frames or not folder.checkpoint.exists():  # A run that is replaced stays for one more batch.
-                is_saved = True
+        with _open_logger(settings, folder.path, training.frames) as log_row:
+            print(f"Training {settings.env} on {describe_device(device)}, saving to {folder.path}", flush=True)
+            # With --overwrite, the old run's files stay until the new run has trained on its first batch.
+            would_replace_old_run = training.frames == 0 and folder.checkpoint.exists()
+            if not would_replace_old_run:
+                has_begun_saving = True
                 folder.save(training.state())
             with progress.Progress(*columns, auto_refresh=False) as bar:
                 task = bar.add_task("", total=settings.frames, completed=training.frames)
                 while training.frames < settings.frames:
                     row = training.advance()
-                    is_saved = True
-                    folder.save(training.state(), row["eval_return"], training.evaluate_checkpoint)
-                    log(row)
-                    bar.update(task, completed=training.frames, description=_headline(row), refresh=True)
+                    has_begun_saving = True
+                    folder.save(training.state(), score=row["eval_return"], evaluate=training.evaluate_checkpoint)
+                    log_row(row)
+                    bar.update(task, completed=training.frames, description=_progress_text(row), refresh=True)
     except KeyboardInterrupt:
-        resume = f"To continue: mps-transforms ppo --resume --out {shlex.quote(str(folder.path))}"
-        print("Stopped.", resume if is_saved else f"{folder.path} is as it was.", file=sys.stderr)
+        if has_begun_saving:
+            advice = f"To continue: mps-transforms ppo --resume --out {shlex.quote(str(folder.path))}"
+        else:
+            advice = f"{folder.path} is as it was."
+        print("Stopped.", advice, file=sys.stderr)
         raise
 
 
-def _headline(row: dict[str, Any]) -> str | None:
+def _progress_text(row: dict[str, Any]) -> str | None:
+    """Return the text beside the progress bar. If no episode has ended in the batch, `None` keeps the previous text."""
     if row["mean_return"] is None:
         return None
     return f"return {row['mean_return']:.1f}, {row['frames_per_second']:,.0f} frames/s"
+
+
+def _check_logger_is_installed(name: str) -> None:
+    if name != "none" and importlib.util.find_spec(name) is None:
+        raise ImportError(f"--logger {name} needs its package. Run: pip install {name}. Or pass --logger none.")
+
+
+@contextlib.contextmanager
+def _open_logger(settings: Settings, folder: Path, start_frames: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yield a function that sends a row of metrics to the run's logger. A resumed run has `start_frames` above 0."""
+    if settings.logger == "none":
+        yield lambda row: None
+        return
+    if settings.logger == "tensorboard":
+        logger = _make_tensorboard_logger(folder, start_frames)
+    else:
+        logger = _make_wandb_logger(settings, folder)
+
+    def log_row(row: dict[str, Any]) -> None:
+        metrics = {name: value for name, value in row.items() if name != "frames" and value is not None}
+        logger.log_metrics(metrics, step=row["frames"])
+
+    with logger.experiment:  # This is TensorBoard's `SummaryWriter` or wandb's `Run`, and is closed at the end.
+        yield log_row
+
+
+def _make_tensorboard_logger(folder: Path, start_frames: int) -> Any:
+    from torchrl.record.loggers import TensorboardLogger
+
+    logger = TensorboardLogger("tensorboard", str(folder))
+    # `purge_step` hides what an earlier run in this folder logged after `start_frames`. TorchRL can't pass it to the
+    # `SummaryWriter`, so close the writer. It reopens at the next write, and reads the attribute then.
+    logger.experiment.close()
+    logger.experiment.purge_step = start_frames + 1
+    return logger
+
+
+def _make_wandb_logger(settings: Settings, folder: Path) -> Any:
+    from torchrl.record.loggers import WandbLogger
+    from wandb.errors import Error
+
+    run_name = f"{settings.env} {folder.name}"
+    try:
+        return WandbLogger(run_name, save_dir=str(folder), config=dataclasses.asdict(settings), log_env_packages=False)
+    except Error as error:
+        raise RuntimeError(f"wandb can't start: {error} Run wandb login, or set WANDB_MODE=offline.") from error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_run_arguments(parser)
+    _add_learning_arguments(parser)
+    _add_collecting_arguments(parser)
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--env",
+        metavar="ID",
+        help="Train on the env with this Gymnasium id. For an env that your own module registers, write module:id. "
+        f"The default is {_DEFAULTS.env}.",
+    )
+    add(
+        "--env-arg",
+        metavar="NAME=VALUE",
+        nargs="+",
+        action=EnvArguments,
+        dest="env_args",
+        help="Pass these keyword arguments to the env. A value is a Python literal, or else plain text.",
+    )
+    add(
+        "--frames",
+        metavar="N",
+        type=whole_number(),
+        help=f"Train until the run has N frames in all. The default is {_DEFAULTS.frames}.",
+    )
+    add("--device", metavar="D", help="Learn on mps, cuda or cpu. The default is the first of these that is available.")
+    add("--seed", metavar="S", type=seed, help=f"Seed the networks and the envs. The default is {_DEFAULTS.seed}.")
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        help="Save the run in this folder. The default is the first free folder of runs/ppo, runs/ppo-2 and so on.",
+    )
+    add("--logger", choices=_LOGGERS, help="Send the metrics to this logger, as well as to metrics.csv.")
+    add(
+        "--eval-every",
+        metavar="N",
+        type=whole_number(0),
+        help="Evaluate the policy every N frames, and save the best one as best.pt. The default, 0, means never.",
+    )
+    add_exclusive = parser.add_mutually_exclusive_group().add_argument
+    add_exclusive("--resume", action="store_true", help="Continue the run in --out, or else the latest run in runs/.")
+    add_exclusive("--overwrite", action="store_true", help="Replace the run in --out, or else the latest run in runs/.")
+
+
+def _add_learning_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("learning").add_argument
+    add(
+        "--preset",
+        choices=PRESETS,
+        help="Choose the defaults of the other options. This help shows those of tutorial, which are from TorchRL's "
+        "PPO tutorial. The wide preset suits a GPU: it has many envs, large minibatches and running statistics.",
+    )
+    add(
+        "--batch",
+        metavar="N",
+        type=whole_number(2, 10**6),
+        help=f"Collect N frames before each round of learning. The default is {_DEFAULTS.batch}.",
+    )
+    add(
+        "--minibatch",
+        metavar="N",
+        type=whole_number(1, 10**6),
+        help=f"Use N frames for each step of the optimiser. The default is {_DEFAULTS.minibatch}.",
+    )
+    add(
+        "--epochs",
+        metavar="N",
+        type=whole_number(1, 1000),
+        help=f"Pass over each batch N times. The default is {_DEFAULTS.epochs}.",
+    )
+    add(
+        "--lr",
+        metavar="X",
+        type=fraction("0.0003 or 3e-4"),
+        help=f"Start Adam at this learning rate, which falls to 0 during the run. The default is {_DEFAULTS.lr}.",
+    )
+    add(
+        "--gamma",
+        metavar="X",
+        type=fraction("0.99", may_be_zero=True),
+        help=f"Discount future rewards by this factor for each step. The default is {_DEFAULTS.gamma}.",
+    )
+    add(
+        "--gae-lambda",
+        metavar="X",
+        type=fraction("0.95", may_be_zero=True),
+        help=f"Set the lambda of generalised advantage estimation. The default is {_DEFAULTS.gae_lambda}.",
+    )
+    add(
+        "--clip",
+        metavar="X",
+        type=fraction("0.2"),
+        help=f"Clip PPO's probability ratio to between 1 - X and 1 + X. The default is {_DEFAULTS.clip}.",
+    )
+    add(
+        "--entropy",
+        metavar="X",
+        type=fraction("0.01", may_be_zero=True),
+        help=f"Give the entropy bonus this weight in the loss. The default is {_DEFAULTS.entropy}.",
+    )
+    add(
+        "--hidden",
+        metavar="N",
+        nargs="+",
+        action=Widths,
+        help="Give the actor and the critic hidden layers of these widths. The default is 256,256,256.",
+    )
+
+
+def _add_collecting_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("collecting").add_argument
+    add(
+        "--envs",
+        metavar="N",
+        type=whole_number(most=MAX_ENVS),
+        help=f"Step N envs together. With --workers, each worker has N envs. The default is {_DEFAULTS.envs}.",
+    )
+    add(
+        "--processes",
+        metavar="N|auto",
+        type=number_or_auto,
+        help="Divide the envs among N processes. The default, auto, chooses the number for you.",
+    )
+    add("--envpool", action=argparse.BooleanOptionalAction, help="Step the envs with EnvPool, which uses every core.")
+    add(
+        "--workers",
+        metavar="N",
+        type=whole_number(0, 256),
+        help="Collect in N worker processes, each with a copy of the policy. The default, 0, uses no workers.",
+    )
+    add(
+        "--act-on",
+        choices=("cpu", "device"),
+        default="cpu",
+        help="Choose where the policy runs while it collects. The default, cpu, moves it to the CPU for each batch.",
+    )
+    add(
+        "--compile",
+        action="store_true",
+        help="Compile the policy that collects on the CPU. This delays the start by up to a minute.",
+    )

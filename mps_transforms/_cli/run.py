@@ -1,4 +1,10 @@
-"""Run a TorchRL program on mps with no edit, as python would run it."""
+"""The `run` command: execute an unedited TorchRL program as `python` would, with the switch on.
+
+The *switch* is this library's set of hooks on TorchRL, which make a program's envs, collectors and buffers work on
+`mps`. `main.py` calls `run`, which arranges for the hooks, and then `run_program`. If the program ends without having
+used `mps`, a message says which line to change.
+This file imports no PyTorch, since the program may set environment variables before its own import of PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ import pkgutil
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,143 +28,200 @@ from .._switch.log import log
 from .._switch.sources import TOLD, compiled
 from .._switch.start import after_import, install_with_torchrl
 
-_USAGE = "%(prog)s [--device mps] [--] (SCRIPT | -m MODULE) [ARGS ...]"
-_CHOOSES_A_DEVICE = r"cuda\.is_available\(", r"""device\w*\b[^#]*[=(]\s*["'](cpu|cuda)"""
+SUMMARY = "Run a TorchRL program on mps without editing it. The program starts as it would under python."
+
+# Patterns for a line of source that chooses a device, with the most reliable pattern first.
+_DEVICE_CHOICES = (
+    r"cuda\.is_available\(",
+    r"""device\w*\b[^#]*[=(]\s*["'](cpu|cuda)""",  # As in device = "cpu" or torch.device("cuda:0").
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = _USAGE
+    parser.usage = "%(prog)s [--device mps] [--] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument(
-        "--device", choices=["mps"], help="have the program's own code choose mps where it chooses CUDA"
+        "--device", choices=["mps"], help="Make the program's own code choose mps wherever it would choose CUDA."
     )
-    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("program", metavar="SCRIPT | MODULE", help="all that follows it is the program's own")
+    parser.add_argument("-m", dest="module", action="store_true", help="Run a module, as python -m does.")
+    parser.add_argument(
+        "program", metavar="SCRIPT | MODULE", help="Run this program. All arguments after its name are passed to it."
+    )
 
 
-def count_own(words: list[str]) -> int:
-    """How many of `words` are for `run`: its options and the program's name."""
-    count = 0
-    while count < len(words) and words[count].startswith("-") and words[count - 1 : count] != ["--"]:
-        count += 2 if len(words[count]) > 2 and "--device".startswith(words[count]) else 1
-    return count + 1
-
-
-def run_program(program: str, arguments: list[str], is_module: bool) -> None:
-    """Become the program. Its errors go on to the interpreter, which gives the traceback and the exit status."""
-    sys.modules["__main__"] = main = types.ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
-    sys.argv = ["-m" if is_module else program, *arguments]
-    path = os.path.abspath(program)
-    is_folder = not is_module and pkgutil.get_importer(path) is not None
-    if not sys.flags.safe_path:
-        del sys.path[0]
-    if is_folder or not sys.flags.safe_path:
-        sys.path.insert(0, os.getcwd() if is_module else path if is_folder else str(Path(path).resolve().parent))
-    folder = Path(sys.path[0]).resolve()
-    sys.excepthook = _without_our_frames(sys.excepthook)
-    after_import("torch", _watch_optimizers)
-    try:
-        if is_module or is_folder:
-            spec = _find(program, path if is_folder else None)
-            sys.argv[0] = spec.origin if is_module else program
-            vars(main).update(vars(importlib.util.module_from_spec(spec)), __name__="__main__")
-            code = spec.loader.get_code(spec.name)
-        else:
-            loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-            code = compiled(path)
-        exec(code, vars(main))
-    except SystemExit as leaving:
-        if not leaving.code:
-            atexit.register(_say_if_unused, folder)
-        elif leaving.__context__ is not None and (note := _explained(leaving.__context__)):
-            print(note, file=sys.stderr)  # Hydra has printed the error itself.
-        raise
-    atexit.register(_say_if_unused, folder)
+def count_own_words(words: list[str]) -> int:
+    """Count the words after `mps-transforms run` that belong to this command: its options and the program's name."""
+    index = 0
+    while index < len(words) and words[index].startswith("-"):
+        option = words[index]
+        index += 1
+        if option == "--":  # The next word is the program's name, even if it starts with a dash.
+            break
+        if option.startswith("--") and "--device".startswith(option):  # argparse also accepts a prefix, such as --dev.
+            index += 1  # Skip the option's value.
+    return index + 1
 
 
 def run(args: argparse.Namespace) -> int:
-    """Check what can be refused in one line, and put the hooks in place."""
+    """Check that the program exists, and arrange that the switch is turned on when the program imports TorchRL."""
     if not args.module and not os.path.exists(args.program):
         hint = "Leave python out: mps-transforms run SCRIPT." if "python" in args.program else "For a module, use -m."
         raise FileNotFoundError(f"There is no file {args.program!r}. {hint}")
-    install_with_torchrl(rewrites=args.device is not None)
+    install_with_torchrl(rewrites=args.device is not None)  # With --device, CUDA is rewritten to mps in the sources.
     return 0
 
 
-def _find(name: str, folder: str | None) -> Any:
-    """What `python -m name` runs, or `python folder`. `runpy` would undo `__main__` before the exit handlers."""
+def run_program(program: str, arguments: list[str], is_module: bool) -> None:
+    """Execute the program as `__main__`. Its errors reach the interpreter, which prints them and sets the exit status.
+
+    `runpy` isn't used, because it restores `__main__` before the program's exit handlers have run.
+    """
+    main = types.ModuleType("__main__")
+    main_globals = vars(main)
+    main_globals["__builtins__"] = builtins
+    sys.modules["__main__"] = main
+    sys.argv = ["-m" if is_module else program, *arguments]  # Python also shows "-m" there until it finds the module.
+    path = os.path.abspath(program)
+    is_folder = not is_module and pkgutil.get_importer(path) is not None  # A zip file counts too.
+    _set_first_import_path(path, is_module, is_folder)
+    program_folder = Path(sys.path[0]).resolve()
+    sys.excepthook = _wrap_excepthook(sys.excepthook)
+    after_import("torch", _watch_optimizers)
     try:
-        spec = (
-            importlib.util.find_spec(name)
-            if folder is None
-            else importlib.machinery.PathFinder.find_spec("__main__", [folder])
-        )
+        if is_module or is_folder:
+            spec = _find_main_spec(program, path if is_folder else None)
+            sys.argv[0] = spec.origin if is_module else program
+            # An empty module from the spec has the right `__file__`, `__package__`, `__spec__` and so on.
+            main_globals.update(vars(importlib.util.module_from_spec(spec)), __name__="__main__")
+            code = spec.loader.get_code(spec.name)
+        else:
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            main_globals.update(__file__=path, __cached__=None, __loader__=loader)
+            code = compiled(path)  # This applies the rewriting of --device, which imported modules get from a hook.
+        exec(code, main_globals)
+    except SystemExit as exit_request:
+        if not exit_request.code:
+            atexit.register(_warn_if_mps_unused, program_folder)
+        elif exit_request.__context__ is not None:
+            # Hydra catches an error, prints it and exits. The excepthook never sees that error, so explain it here.
+            note = _add_diagnosis(exit_request.__context__)
+            if note:
+                print(note, file=sys.stderr)
+        raise
+    atexit.register(_warn_if_mps_unused, program_folder)
+
+
+def _set_first_import_path(path: str, is_module: bool, is_folder: bool) -> None:
+    """Replace this command's own entry in `sys.path` with the entry that Python would add for the program at `path`."""
+    if sys.flags.safe_path:  # Under `python -P`, there is an entry only for a program that is a folder.
+        if is_folder:
+            sys.path.insert(0, path)
+    elif is_module:
+        sys.path[0] = os.getcwd()
+    elif is_folder:
+        sys.path[0] = path
+    else:
+        sys.path[0] = str(Path(path).resolve().parent)
+
+
+def _find_main_spec(name: str, folder: str | None) -> Any:
+    """Return the spec of the module that `python folder` would run or, with no `folder`, `python -m name`."""
+    try:
+        if folder is None:
+            spec = importlib.util.find_spec(name)
+        else:
+            spec = importlib.machinery.PathFinder.find_spec("__main__", [folder])
     except ModuleNotFoundError as error:
-        if not name.startswith(f"{error.name}."):
+        # `find_spec` imports the parent packages. If a parent exists and its own imports fail, that is a real error.
+        is_parent_missing = name.startswith(f"{error.name}.")
+        if not is_parent_missing:
             raise
         spec = None
     if spec is None:
         sys.exit(f"mps-transforms run: Found no module to run for {name!r}. For a file, leave -m out.")
-    return spec if spec.submodule_search_locations is None else _find(f"{name}.__main__", None)
+    is_package = spec.submodule_search_locations is not None
+    return _find_main_spec(f"{name}.__main__", None) if is_package else spec
 
 
-def _explained(error: BaseException) -> str | None:
+def _wrap_excepthook(excepthook: Callable[..., Any]) -> Callable[..., None]:
+    """Wrap `excepthook` so that an error gets a diagnosis, and its traceback starts in the program, as under Python."""
+
+    def wrapper(kind: type, error: BaseException, traceback: Any) -> None:
+        entry = traceback
+        while entry is not None and entry.tb_frame.f_code is not run_program.__code__:
+            entry = entry.tb_next
+        if entry is not None:
+            traceback = entry.tb_next
+        _add_diagnosis(error)
+        excepthook(kind, error.with_traceback(traceback), traceback)
+
+    return wrapper
+
+
+def _add_diagnosis(error: BaseException) -> str | None:
+    """If `error` has a known cause, such as float64 on `mps`, attach a note with the repair, and return the note."""
     if "torch" not in sys.modules or not isinstance(error, Exception):
         return None
+    # Importing TorchRL turns the switch on, which imports `_diagnosis`. So TorchRL goes first, to avoid a cycle.
     importlib.import_module("torchrl")
     from .._diagnosis.errors import add_note
 
     return add_note(error)
 
 
-def _without_our_frames(report: Callable[..., Any]) -> Callable[..., None]:
-    def trimmed(kind: type, error: BaseException, traceback: Any) -> None:
-        ours = traceback
-        while ours is not None and ours.tb_frame.f_code is not run_program.__code__:
-            ours = ours.tb_next
-        traceback = traceback if ours is None else ours.tb_next
-        _explained(error)
-        report(kind, error.with_traceback(traceback), traceback)
-
-    return trimmed
-
-
 def _watch_optimizers() -> None:
-    """A program that trains on `mps` has used it, though it may have needed nothing of the switch."""
+    """Record a use of `mps` when an optimiser steps there. A program can train on `mps` without needing the switch."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    def note(optimizer: Any, *args: Any) -> None:
+    def record_use(optimizer: Any, *args: Any) -> None:
         if any(group["params"] and group["params"][0].is_mps for group in optimizer.param_groups):
             log.note_use()
 
-    register_optimizer_step_pre_hook(note)
+    register_optimizer_step_pre_hook(record_use)
 
 
-def _say_if_unused(folder: Path) -> None:
+def _warn_if_mps_unused(program_folder: Path) -> None:
+    """Say how to use `mps` if neither the program nor its child processes, which share `log`, have used it."""
     torch = sys.modules.get("torch")
-    tensors = (each for each in gc.get_objects() if torch is not None and issubclass(type(each), torch.Tensor))
-    if not log.is_unused() or any(tensor.is_mps for tensor in tensors) or not log.is_first(TOLD):
+    if not log.is_unused() or (torch is not None and _has_mps_tensor(torch)):
+        return
+    if not log.is_first(TOLD):  # The program has already been told to use --device, or has had this warning.
         return
     if torch is not None and not torch.backends.mps.is_available():
         advice = "This machine has none; mps-transforms check says why."
-    elif (line := next(_device_lines(folder), None)) is not None:
-        advice = f"To use it, set the device to torch.device('mps') in\n  {line}"
     else:
-        advice = "To use it, set the program's device to 'mps', in its settings or its code."
+        line = _find_device_choice(program_folder)
+        if line is None:
+            advice = "To use it, set the program's device to 'mps', in its settings or its code."
+        else:
+            advice = f"To use it, set the device to torch.device('mps') in\n  {line}"
     print(f"mps-transforms: this program never used mps. {advice}", file=sys.stderr)
 
 
-def _device_lines(folder: Path) -> Iterator[str]:
-    """The lines of the program's own modules that choose a device, the likeliest first."""
-    files = [
-        vars(module).get("__file__") for module in (sys.modules["__main__"], *sys.modules.copy().values()) if module
-    ]
-    own = [
-        file for file in files if file and Path(file).resolve().is_relative_to(folder) and "site-packages" not in file
-    ]
-    for pattern in _CHOOSES_A_DEVICE:
-        for file in dict.fromkeys([*filter(None, files[:1]), *own]):
-            for number, line in enumerate(linecache.getlines(file), 1):
-                if re.search(pattern, line.partition("#")[0]):
-                    yield f"{file}:{number}: {line.strip()}"
+def _has_mps_tensor(torch: Any) -> bool:
+    # `isinstance` would read `__class__`, which runs code in lazy proxies and raises in dead weak references.
+    return any(issubclass(type(value), torch.Tensor) and value.is_mps for value in gc.get_objects())
+
+
+def _find_device_choice(program_folder: Path) -> str | None:
+    """Return the line of the program that most likely chooses its device, with its file and number."""
+    files = _program_files(program_folder)
+    for pattern in _DEVICE_CHOICES:
+        for file in files:
+            for number, line in enumerate(linecache.getlines(file), start=1):
+                code, _, _ = line.partition("#")
+                if re.search(pattern, code):
+                    return f"{file}:{number}: {line.strip()}"
+    return None
+
+
+def _program_files(program_folder: Path) -> list[str]:
+    """Return the main file, and then the files of the imported modules in `program_folder`, except installed ones."""
+    main_file = vars(sys.modules["__main__"]).get("__file__")
+    files = [main_file] if main_file else []
+    for module in sys.modules.copy().values():
+        file = vars(module).get("__file__") if module else None  # `getattr` could make a lazy module load itself.
+        if not file or file in files or "site-packages" in file:
+            continue
+        if Path(file).resolve().is_relative_to(program_folder):
+            files.append(file)
+    return files

@@ -1,1 +1,1 @@
-"""PPO, with a learner that never waits for the device inside a batch, and the runs that it saves."""
+"""The PPO implementation behind `mps-transforms ppo`, the files that a run saves, and `load_policy`."""

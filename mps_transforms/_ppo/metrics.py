@@ -1,7 +1,8 @@
-"""The rows of `metrics.csv`, as text and as a curve.
+"""Read and extend the `metrics.csv` of a `ppo` run, and plot its learning curve.
 
-People open the file in a spreadsheet and save it again. So a run reads the file in whatever layout it has, appends rows
-in that layout, and leaves the lines that it didn't write as they are.
+The file has a row for each batch. `RunFolder` writes it to disk, with the bytes that `Table` gives.
+People open the file in a spreadsheet and save it again, with their own delimiter, number format, columns and notes.
+So a run reads the file in whatever layout it has, appends rows in that layout, and leaves other lines as they are.
 """
 
 from __future__ import annotations
@@ -14,8 +15,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 COLUMNS = (
-    *("frames", "mean_return", "episodes", "loss", "frames_per_second", "collect_seconds", "learn_seconds"),
-    *("kl", "clip_fraction", "entropy", "value_loss", "eval_return"),
+    "frames",
+    "mean_return",
+    "episodes",
+    "loss",
+    "frames_per_second",
+    "collect_seconds",
+    "learn_seconds",
+    "kl",
+    "clip_fraction",
+    "entropy",
+    "value_loss",
+    "eval_return",
 )
 
 Rows = list[dict[str, Any]]
@@ -23,6 +34,9 @@ Rows = list[dict[str, Any]]
 _HEADER = (",".join(COLUMNS) + "\n").encode()
 _DELIMITERS = ",;\t|"
 _BYTE_ORDER_MARK = "\ufeff"
+_LAST_MARK = re.compile(r"\d(?P<mark>[.,])\d+([eE][+-]?\d+)?$")  # The last point or comma, as in 0,5 or 1.5e-3.
+_MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")  # As in 1,272 or 1.000.000.
+_UNSIGNED_NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d{1,2})?")  # As in 1000, 1000.0 or 1.0E+03.
 
 
 class _Record(NamedTuple):
@@ -33,12 +47,12 @@ class _Record(NamedTuple):
 
 
 class Table:
-    """The content of a `metrics.csv` for a run whose checkpoint has `saved_frames` frames.
+    """The parsed `content` of a `metrics.csv`, for a run whose checkpoint was saved after `saved_frames` frames.
 
     Attributes:
         content: The bytes that the file should have. They lack the rows that were written after the checkpoint, since
             the run trains on those frames again.
-        rows: The run's rows in the file, by their frames.
+        rows: The rows that the run had written into `content` up to the checkpoint, keyed by their `frames` cell.
 
     Raises:
         ValueError: `content` isn't CSV, or has no header.
@@ -47,9 +61,11 @@ class Table:
     def __init__(self, content: bytes, saved_frames: int) -> None:
         content = content or _HEADER
         self._delimiter, records, header_index = _find_header(_decode(content))
-        header, body = records[header_index], records[header_index + 1 :]
+        header = records[header_index]
+        body = records[header_index + 1 :]
         self._names = _column_names(header)
-        self._line_ending = header.text.removeprefix(header.text.rstrip("\r\n")) or "\n"
+        header_without_ending = header.text.rstrip("\r\n")
+        self._line_ending = header.text.removeprefix(header_without_ending) or "\n"
         self._decimal_mark = self._find_decimal_mark(body)
 
         self.rows: dict[int, dict[str, Any]] = {}
@@ -60,7 +76,7 @@ class Table:
                 kept.append(record)
             elif _least_before_rounding(frames) <= saved_frames and not self._is_cut_in_frames_cell(record):
                 kept.append(record)
-                self.rows.setdefault(int(frames), self._figures_of(record) | {"frames": int(frames)})
+                self.rows.setdefault(int(frames), self._metrics_of(record) | {"frames": int(frames)})
         self.content = _encode("".join(record.text for record in kept))
 
     def append(self, rows: Rows) -> bytes:
@@ -84,27 +100,29 @@ class Table:
         index = self._names.index(name)
         return record.cells[index].strip() if index < len(record.cells) else ""
 
-    def _own_columns(self) -> list[str]:
+    def _known_columns(self) -> list[str]:
+        """Return those of `COLUMNS` that the file still has."""
         return [name for name in COLUMNS if name in self._names]
 
     def _find_decimal_mark(self, body: list[_Record]) -> str:
-        """Return the mark that most figures use. A cell such as 1,272 doesn't count, as its mark may group digits."""
+        """Return the decimal mark that most cells use. A cell such as 1,272 is ambiguous, and doesn't count."""
         votes = {".": 0, ",": 0}
-        columns = self._own_columns()
+        columns = self._known_columns()
         for record in body:
             for name in columns:
                 cell = self._cell(record, name)
-                last_mark = re.search(r"\d([.,])\d+([eE][+-]?\d+)?$", cell)
-                may_be_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell)  # Such as 1,000.
-                if last_mark and not may_be_thousands:
-                    votes[last_mark[1]] += 1
+                match = _LAST_MARK.search(cell)
+                if match and not _MAY_BE_THOUSANDS.fullmatch(cell):
+                    votes[match["mark"]] += 1
         if votes["."] == votes[","]:
+            # Spreadsheets delimit with semicolons in the countries that write a decimal comma.
             return "," if self._delimiter == ";" else "."
         return "." if votes["."] > votes[","] else ","
 
     def _number(self, record: _Record, name: str) -> str:
         """Return a cell as Python writes numbers: with a decimal point, and with no marks between groups of digits."""
-        cell = re.sub(r"[\s'’]", "", self._cell(record, name)).replace("−", "-")
+        cell = self._cell(record, name).replace("\N{MINUS SIGN}", "-")
+        cell = re.sub(r"[\s'’]", "", cell)  # Spaces and apostrophes can only group digits, as in 1 000 or 1'000.
         group_mark = "," if self._decimal_mark == "." else "."
         # Groups have three digits, or in Indian notation two, as in 10,00,000.
         if re.fullmatch(rf"-?[1-9]\d{{0,2}}([{group_mark}]\d{{2,3}})*[{group_mark}]\d{{3}}([.,]\d+)?", cell):
@@ -114,31 +132,31 @@ class Table:
     def _frames_of(self, record: _Record) -> Decimal | None:
         """Return the record's frames, or `None` if that cell isn't a whole number and so no run wrote the record."""
         number = self._number(record, "frames")
-        if not re.fullmatch(r"\d+(\.\d+)?([eE]\+?\d{1,2})?", number):
+        if not _UNSIGNED_NUMBER.fullmatch(number):
             return None
         frames = Decimal(number)
         return frames if frames == int(frames) else None
 
-    def _figures_of(self, record: _Record) -> dict[str, Any]:
-        """Return the record's figures by column. A cell that is empty or has text gives `None`."""
-        figures: dict[str, Any] = {}
-        for name in self._own_columns():
+    def _metrics_of(self, record: _Record) -> dict[str, Any]:
+        """Return the record's numbers by column. A cell that is empty or has text gives `None`."""
+        numbers: dict[str, Any] = {}
+        for name in self._known_columns():
             try:
                 value = float(self._number(record, name))
             except ValueError:
-                figures[name] = None
+                numbers[name] = None
             else:
-                figures[name] = int(value) if name == "episodes" and value.is_integer() else value
-        return figures
+                numbers[name] = int(value) if name == "episodes" and value.is_integer() else value
+        return numbers
 
     def _is_cut_in_frames_cell(self, record: _Record) -> bool:
-        """Tell whether a kill cut the record off inside its `frames` cell, so that 640 may read as 6."""
+        """Tell whether the process was killed while it wrote the `frames` cell, so that 640 may read as 6."""
         is_unfinished = not record.text.endswith(("\r", "\n")) and len(record.cells) < len(self._names)
         return is_unfinished and len(record.cells) == self._names.index("frames") + 1
 
 
 def read(path: Path, frames: int) -> Rows:
-    """Return the rows up to `frames`, in order. A file that is missing or can't be understood has no rows."""
+    """Return the rows of the first `frames` frames, in order. A missing or unreadable file has no rows."""
     try:
         rows = Table(path.read_bytes(), frames).rows
     except (FileNotFoundError, ValueError):
@@ -146,8 +164,8 @@ def read(path: Path, frames: int) -> Rows:
     return [rows[key] for key in sorted(rows)]
 
 
-def is_plain_copy(content: bytes, rows: Rows) -> bool:
-    """Tell whether `content` has exactly these rows and their columns, so that nobody has edited it."""
+def is_unedited(content: bytes, rows: Rows) -> bool:
+    """Tell whether `content` is plain CSV with exactly these rows and columns, as a run wrote it."""
     expected = []
     for row in rows:
         expected.append({name: "" if value is None else str(value) for name, value in row.items()})
@@ -157,18 +175,22 @@ def is_plain_copy(content: bytes, rows: Rows) -> bool:
         return False
 
 
-def curve(title: str, rows: Rows) -> bytes:
-    """A PNG of the returns."""
+def plot_returns(env_id: str, rows: Rows) -> bytes:
+    """Return a PNG image of the mean returns over the frames."""
     from matplotlib.figure import Figure
 
-    figure, image = Figure(figsize=(7, 4), layout="constrained"), io.BytesIO()
+    figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="Frames", ylabel="Mean return")
-    axes.set_title(f"PPO on {title}", parse_math=False)
-    for name, label in (("mean_return", "training episodes"), ("eval_return", "evaluation")):
-        if points := [(row["frames"], row[name]) for row in rows if row.get(name) is not None]:
-            axes.plot(*zip(*points, strict=True), marker=".", label=label)
+    axes.set_title(f"PPO on {env_id}", parse_math=False)
+    for column, label in (("mean_return", "training episodes"), ("eval_return", "evaluation")):
+        filled_rows = [row for row in rows if row.get(column) is not None]
+        if filled_rows:
+            frames = [row["frames"] for row in filled_rows]
+            returns = [row[column] for row in filled_rows]
+            axes.plot(frames, returns, marker=".", label=label)
             axes.legend()
     axes.grid(alpha=0.3)
+    image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)
     return image.getvalue()
 
@@ -183,7 +205,7 @@ def _encode(text: str) -> bytes:
 
 
 def _find_header(text: str) -> tuple[str, list[_Record], int]:
-    """Return the delimiter, the records, and the index of the first record that names `frames` and another column."""
+    """Return the delimiter, all records, and the index of the header, which names `frames` and another of `COLUMNS`."""
     for delimiter in _DELIMITERS:
         try:
             records = _split(text, delimiter)
@@ -216,5 +238,5 @@ def _column_names(record: _Record) -> list[str]:
 
 def _least_before_rounding(frames: Decimal) -> Decimal:
     """Return the least number that rounds to `frames`. A spreadsheet may save 4096 as 4.1E+03, which gives 4050."""
-    last_digit = Decimal(10) ** int(frames.as_tuple().exponent)
-    return frames - last_digit / 2
+    last_digit_unit = Decimal(10) ** int(frames.as_tuple().exponent)
+    return frames - last_digit_unit / 2

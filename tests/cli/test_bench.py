@@ -7,7 +7,7 @@ from device import NAME, SOFTWARE
 from kit import linear_policy
 
 from mps_transforms import make_collector, mps_ready
-from mps_transforms._cli.bench import wins_from
+from mps_transforms._cli.bench import smallest_winning_size
 from mps_transforms._cli.main import main
 
 
@@ -28,9 +28,9 @@ def test_it_times_each_placement_and_prints_code_that_runs(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("device", "size"), [([3, 1, 1], 2), ([1, 3, 1], 4), ([1, 1, 1], 1), ([1, 1, 2], None)])
-def test_the_device_wins_from_the_size_after_which_it_never_loses(device, size):
+def test_the_device_smallest_winning_size_the_size_after_which_it_never_loses(device, size):
     steps = {2**i: {"cpu": {"median": 2}, "mps": {"median": seconds}} for i, seconds in enumerate(device)}
-    assert wins_from(steps, "mps") == size
+    assert smallest_winning_size(steps, "mps") == size
 
 
 OWN = """

@@ -11,7 +11,7 @@ import torch
 from device import CPU, DEVICE, NAME, SOFTWARE
 
 from mps_transforms._cli import check as self_checks
-from mps_transforms._cli.machine import is_software_device, machine
+from mps_transforms._cli.check import is_software_device, machine_facts
 from mps_transforms._cli.main import main
 
 SETUPS = f"""
@@ -138,4 +138,4 @@ def test_the_self_checks_fail_without_mps_unless_another_device_is_chosen(check,
 
 def test_only_mps_away_from_macos_is_the_software_device():
     assert is_software_device(DEVICE) == SOFTWARE and not is_software_device(CPU)
-    assert machine(CPU)["device"] == "cpu" and machine(DEVICE)["device"].startswith(NAME)
+    assert machine_facts(CPU)["device"] == "cpu" and machine_facts(DEVICE)["device"].startswith(NAME)

@@ -9,7 +9,7 @@ from device import NAME
 from PIL import Image
 
 from mps_transforms import load_policy
-from mps_transforms._cli import video
+from mps_transforms._cli import play
 from mps_transforms._cli.main import main
 
 
@@ -67,7 +67,7 @@ def test_what_cannot_be_recorded_is_one_line_and_leaves_no_file(
     file, missing, message, trained, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setitem(sys.modules, missing, None)
-    monkeypatch.setattr(video, "MAX_GIF_FRAMES", 2)
+    monkeypatch.setattr(play, "MAX_GIF_FRAMES", 2)
     assert main(["play", trained[0], "--video", file]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(tmp_path.iterdir())

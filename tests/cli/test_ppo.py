@@ -16,7 +16,7 @@ from device import NAME
 from kit import ROUNDING
 
 from mps_transforms._cli.main import main
-from mps_transforms._ppo import evaluation, metrics
+from mps_transforms._ppo import load_policy, metrics
 from mps_transforms._ppo.settings import PRESETS
 from mps_transforms._ppo.training import Training
 
@@ -224,7 +224,7 @@ def register(monkeypatch, limit=None, **options):
 
 @pytest.mark.parametrize(("limit", "length"), [(30, 30), (None, 20)])
 def test_an_episode_ends_at_the_envs_own_limit_or_is_said_to_be_cut(limit, length, monkeypatch, capsys):
-    monkeypatch.setattr(evaluation, "MAX_STEPS", 20)
+    monkeypatch.setattr(load_policy, "MAX_STEPS", 20)
     for command in (lambda: ppo(*register(monkeypatch, limit)), lambda: main(["play", "runs/ppo", "--episodes=1"])):
         assert command() == 0
         printed = capsys.readouterr().out

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mps_transforms._cli.main import main
-from mps_transforms._cli.run import count_own
+from mps_transforms._cli.run import count_own_words
 
 RUN = [str(Path(sysconfig.get_path("scripts"), "mps-transforms")), "run"]
 REPORT = """
@@ -158,7 +158,7 @@ def test_the_device_reaches_each_python_that_the_program_starts_and_is_said_once
 
 @pytest.mark.parametrize("own", ["a.py", "-m a", "--device mps -m a", "-m --device=mps a", "-- -a.py", "--dev mps a"])
 def test_the_options_of_run_end_with_the_programs_name(own):
-    assert count_own([*own.split(), "--device", "cpu", "--", "-m"]) == len(own.split())
+    assert count_own_words([*own.split(), "--device", "cpu", "--", "-m"]) == len(own.split())
 
 
 @pytest.mark.parametrize(("words", "hint"), [(["python", "a.py"], "Leave python out"), (["pkg.tool"], "use -m")])

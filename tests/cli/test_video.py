@@ -3,12 +3,12 @@ import sys
 import gymnasium
 import pytest
 
-from mps_transforms._cli.video import _picture, follow_the_robot
+from mps_transforms._cli.play import render_frame, use_tracking_camera
 
 
 @pytest.mark.parametrize(("name", "camera"), [("Hopper-v5", 0), ("InvertedPendulum-v5", -1)])
 def test_the_camera_follows_a_robot_that_runs(name, camera):
-    follow_the_robot(env := gymnasium.make(name))
+    use_tracking_camera(env := gymnasium.make(name))
     assert env.unwrapped.mujoco_renderer.camera_id == camera
 
 
@@ -21,5 +21,5 @@ def test_a_mac_that_cannot_draw_is_not_told_to_use_egl(platform, advises_egl, mo
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't draw") as caught:
         patch.setattr(env, "render", render)
         patch.setattr(sys, "platform", platform)
-        _picture(env)
+        render_frame(env)
     assert ("MUJOCO_GL=egl" in str(caught.value)) == advises_egl

@@ -7,7 +7,7 @@ from torchrl.modules import ValueOperator
 from torchrl.objectives.value import GAE
 
 from mps_transforms import SafeDeviceCast
-from mps_transforms._ppo.agent import Advantages
+from mps_transforms._ppo.agent import AdvantageEstimator
 from mps_transforms._ppo.settings import Settings
 
 
@@ -28,7 +28,7 @@ def test_they_equal_those_of_stock_gae(shape, rate, gamma, fading):
     batch, critic = frames(shape, rate), torch.nn.Linear(3, 1)
     stock = GAE(gamma=gamma, lmbda=fading, value_network=ValueOperator(critic), average_gae=True, vectorized=False)
     expected = stock(batch.clone()).select("advantage", "value_target").reshape(-1)
-    advantage, target = Advantages(
+    advantage, target = AdvantageEstimator(
         SafeDeviceCast(DEVICE)(batch), ["observation"], Settings(gamma=gamma, gae_lambda=fading)
     ).estimate(critic.to(DEVICE))
     ours = on_cpu(TensorDict(advantage=advantage[:, None], value_target=target))
@@ -38,7 +38,7 @@ def test_they_equal_those_of_stock_gae(shape, rate, gamma, fading):
 def test_the_critic_meets_few_shapes():
     shapes = set()
     for rate in torch.linspace(0.05, 0.3, 30):
-        Advantages(frames((4, 100), rate).to(DEVICE), ["observation"], Settings()).estimate(
+        AdvantageEstimator(frames((4, 100), rate).to(DEVICE), ["observation"], Settings()).estimate(
             lambda states: shapes.add(states.shape) or states[:, 0]
         )
     assert len(shapes) <= 4

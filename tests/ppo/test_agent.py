@@ -7,12 +7,12 @@ from torchrl.objectives import ClipPPOLoss
 
 from mps_transforms import make_collector
 from mps_transforms._ppo.agent import Agent
-from mps_transforms._ppo.environment import make_env
+from mps_transforms._ppo.environment import make_train_env
 from mps_transforms._ppo.settings import Settings
 
 
 def agent_and_batch(name, **options):
-    env = make_env(Settings(name, envs=2), DEVICE, stats_frames=20)
+    env = make_train_env(Settings(name, envs=2), DEVICE, stats_frames=20)
     agent = Agent(env, DEVICE, Settings(**{"hidden": (16, 16, 16)} | options))
     return agent, make_collector(env, agent.actor, frames_per_batch=128).next()
 
@@ -22,15 +22,15 @@ def agent_and_batch(name, **options):
 def test_the_loss_has_the_values_and_gradients_of_torchrls(name, preset):
     agent, batch = agent_and_batch(name, preset=preset, lr=0.01, clip=0.15, entropy=0.02)
     agent.learn(batch)  # So that many ratios are clipped.
-    frames, weights = agent.frames(batch), [*agent.net.parameters(), *agent.critic.parameters()]
-    data = batch.reshape(-1).update({"advantage": frames.advantage[:, None], "value_target": frames.target})
+    frames, weights = agent.prepare_frames(batch), [*agent.net.parameters(), *agent.critic.parameters()]
+    data = batch.reshape(-1).update({"advantage": frames.advantage[:, None], "value_target": frames.value_target})
     stock = ClipPPOLoss(
         agent.actor, ValueOperator(agent.critic), clip_epsilon=0.15, entropy_coeff=0.02, functional=False
     )
     torch.manual_seed(0)
     theirs = stock(data)
     torch.manual_seed(0)
-    ours = agent.terms(frames)
+    ours = agent.loss_terms(frames)
     total = theirs["loss_objective"] + theirs["loss_critic"] + theirs["loss_entropy"]
     assert 0.02 < theirs["clip_fraction"] < 0.98
     found = ours.loss, ours.entropy, ours.value_loss, -ours.log_ratio.mean()
@@ -44,9 +44,9 @@ def test_the_loss_has_the_values_and_gradients_of_torchrls(name, preset):
 def test_the_entropy_has_torchrls_gradient(name):
     """Its weight in the loss is too small to show a fault."""
     agent, batch = agent_and_batch(name)
-    stock, frames = ClipPPOLoss(agent.actor, None, entropy_coeff=1.0, functional=False), agent.frames(batch)
+    stock, frames = ClipPPOLoss(agent.actor, None, entropy_coeff=1.0, functional=False), agent.prepare_frames(batch)
     data, gradients = batch.reshape(-1).set("advantage", frames.advantage[:, None]), []
-    for entropy in (lambda: agent.terms(frames).entropy, lambda: -stock(data)["loss_entropy"]):
+    for entropy in (lambda: agent.loss_terms(frames).entropy, lambda: -stock(data)["loss_entropy"]):
         torch.manual_seed(0)
         gradients.append(torch.autograd.grad(entropy(), list(agent.net.parameters())))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5 + ROUNDING)
@@ -65,9 +65,9 @@ def test_learning_from_a_batch_waits_twice(name, options):
 @pytest.mark.parametrize(("name", "most"), [("Pendulum-v1", 124), ("CartPole-v1", 92)])
 def test_the_kernels_of_a_minibatch(name, most):
     agent, batch = agent_and_batch(name)
-    agent.step(frames := agent.frames(batch))
+    agent.update(frames := agent.prepare_frames(batch))
     with traffic() as spent:
-        agent.step(frames)
+        agent.update(frames)
     assert spent["kernels"] <= most
 
 

@@ -19,7 +19,7 @@ def test_it_steps_saves_and_loads_as_adam_with_clipping_does():
         (theirs(inputs).square().mean() * gain).backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         adam.step()
-        flat.descend(ours(inputs.to(DEVICE)).square().mean() * gain)
+        flat.minimize(ours(inputs.to(DEVICE)).square().mean() * gain)
         state, flat = flat.state_dict(), FlatAdam(list(ours.parameters()), 0.01)
         flat.load_state_dict(state)
     assert_close(ours.state_dict(), theirs.state_dict(), check_device=False)

@@ -88,7 +88,7 @@ def test_the_learner_waits_twice_and_images_reach_the_device_as_bytes(name):
         batch = run._collector.next()
         with traffic() as spent:
             run.agent.learn(batch)
-        log_prob = run.agent.terms(run.agent.frames(run._collector.next())).log_ratio
+        log_prob = run.agent.loss_terms(run.agent.prepare_frames(run._collector.next())).log_ratio
     assert spent["waits"] == 2 and log_prob.abs().max() < 1e-3
     assert name == "Planes" or (batch["view"].dtype, batch["view"].device) == (torch.uint8, DEVICE)
 
