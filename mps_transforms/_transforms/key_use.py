@@ -1,4 +1,9 @@
-"""What a transform does with one key, which decides on which side of that key's normaliser it belongs."""
+"""Classifying what a transform does with one key: nothing, rewrite it in place, or read it.
+
+`mps_ready` uses the answer to decide whether the transform belongs before or after that key's normaliser. A replay
+buffer that normalises its samples uses it to find the transforms that it must repeat. *Stock* means a library's own
+class, with no method replaced by the user.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,8 @@ from .casts import DeviceCast
 NORMALISERS = (envs.ObservationNorm, envs.VecNormV2, envs.VecNorm)
 
 _ONLY_MOVE_DATA = (DeviceCast, envs.DeviceCastTransform, envs.DoubleToFloat)
-_STEP_THE_ENV = (envs.FrameSkipTransform, envs.NoopResetEnv)  # They would step the env through a normaliser too.
+# These step their parent env themselves, and so run every earlier normaliser, whatever keys they declare.
+_STEP_THE_ENV = (envs.FrameSkipTransform, envs.NoopResetEnv)
 
 
 class KeyUse(Enum):
@@ -26,18 +32,19 @@ class KeyUse(Enum):
 
 
 def use_of(transform: Transform, key: NestedKey) -> KeyUse:
-    """What `transform` does with `key`. A user's transform may read any key, whichever keys it declares."""
+    """Return what `transform` does with `key`. A user's transform may read any key, whichever keys it declares."""
     if isinstance(transform, _ONLY_MOVE_DATA):
         return KeyUse.NONE
-    if not is_stock(transform) or _holds_a_function(transform) or isinstance(transform, _STEP_THE_ENV):
+    if not is_stock(transform) or _wraps_a_function(transform) or isinstance(transform, _STEP_THE_ENV):
         return KeyUse.READS
-    in_keys, out_keys = list(transform.in_keys or ()), list(transform.out_keys or ())
-    if not any(is_under(key, each) for each in in_keys + out_keys):
+    in_keys = list(transform.in_keys or ())
+    out_keys = list(transform.out_keys or ())
+    if not any(is_under(key, declared) for declared in in_keys + out_keys):  # A declared key may name a whole group.
         return KeyUse.NONE
     return KeyUse.REWRITES if in_keys == out_keys else KeyUse.READS
 
 
-def _holds_a_function(transform: Transform) -> bool:
-    """Whether `transform` calls the user's function, as one that wraps a plain function does."""
-    links_to_the_env = (weakref.ref, EnvBase)
+def _wraps_a_function(transform: Transform) -> bool:
+    """Whether an attribute of `transform` is a function, which may be the user's."""
+    links_to_the_env = (weakref.ref, EnvBase)  # Every transform in an env has these, and they are callable too.
     return any(callable(value) and not isinstance(value, links_to_the_env) for value in vars(transform).values())

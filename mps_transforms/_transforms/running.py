@@ -1,10 +1,15 @@
-"""Running statistics around a batch: they hold still during it, and the observation that is held follows them."""
+"""Keeping running statistics fixed during a batch or a rollout, and updating them afterwards.
+
+An `ObservationNorm` with *running* statistics counts the frames that pass through it. Those frames are *pending*
+until they are merged into its `loc` and `scale`. A collector calls `hold` before a batch and `release` after it, so
+that all frames of a batch are normalised alike. It also carries an observation over from one batch to the next, which
+`normalise_again` brings up to date. Each function takes the transforms of one env, in order.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -20,40 +25,33 @@ from .casts import DeviceCast
 from .norm import ObservationNorm, normalisers
 from .raw import KeepRaw
 
-# TorchRL's transforms that only map a step's entries, and so can be run again, or elsewhere.
-
-
+# These give the same output for the same input and remember nothing, so it is safe to run them twice on a frame.
 _STATELESS = (
-    *(envs.ObservationNorm, DeviceCast, envs.DTypeCastTransform, envs.ClipTransform, envs.SignTransform),
+    *(envs.ObservationNorm, envs.DTypeCastTransform, envs.ClipTransform, envs.SignTransform),
     *(envs.CatTensors, envs.Stack, envs.RenameTransform, envs.SelectTransform, envs.ExcludeTransform),
     *(envs.FlattenObservation, envs.UnsqueezeTransform, envs.PermuteTransform, ModuleTransform),
     *(envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.Crop, envs.CenterCrop, KeepRaw),
 )
 
 
-def is_stateless(transform: Transform) -> bool:
-    """Whether `transform` is known to give the same for the same input, and to change nothing."""
-    return isinstance(transform, _STATELESS) and is_stock(transform)
-
-
 def hold(transforms: Sequence[Transform]) -> None:
-    """Keep running statistics as they are until `release`."""
+    """Pause the updates of running statistics until `release`. Frames are still counted."""
     for norm in normalisers(transforms):
         if norm.is_counting:
             norm.stats.is_paused = True
 
 
 def release(transforms: Sequence[Transform]) -> None:
-    """Let running statistics take in what they have counted."""
+    """End the pause, and merge the pending frames into the statistics."""
     for norm in normalisers(transforms):
-        if not norm.is_read_only:
+        if not norm.is_read_only:  # A read-only normaliser uses another env's statistics, which that env has paused.
             norm.stats.is_paused = False
             norm.update_stats()
 
 
 @contextlib.contextmanager
 def one_set_of_statistics(transforms: Sequence[Transform]) -> Iterator[None]:
-    """A block for one rollout."""
+    """Keep running statistics fixed within the block, and update them at its end."""
     try:
         hold(transforms)
         yield
@@ -62,37 +60,54 @@ def one_set_of_statistics(transforms: Sequence[Transform]) -> Iterator[None]:
 
 
 def revisions(transforms: Sequence[Transform]) -> list[int]:
-    """What changes whenever statistics among `transforms` are calibrated, loaded or taken in."""
+    """Return a counter for each normaliser, which increases when its statistics are calibrated, loaded or updated."""
     return [norm.stats.revision for norm in normalisers(transforms)]
 
 
-def normalise_again(held: TensorDictBase, transforms: Sequence[Transform]) -> None:
-    """Give `held`, the last output of `transforms`, the statistics of this moment.
+def normalise_again(last_output: TensorDictBase, transforms: Sequence[Transform]) -> None:
+    """Recompute in place, with the current statistics, the entries of `last_output` that depend on a normaliser.
 
-    What has passed a transform with a memory, such as `CatFrames`, stays as that has it.
+    An entry that has passed through a transform with state, such as `CatFrames`, keeps its value.
     """
-    fresh = TensorDict(batch_size=held.batch_size)
+    recomputed = TensorDict(batch_size=last_output.batch_size)
     for transform in transforms:
-        reads, writes = transform.in_keys or [], transform.out_keys or []
         if isinstance(transform, ObservationNorm):
-            for read, written in zip(reads, writes, strict=True):
-                if (raw := fresh.get(read) if read in fresh else _latest(transform, read)) is not None:
-                    fresh.set(written, transform.normalise(written, raw))
-        elif not isinstance(transform, DeviceCast) and any(key in fresh for key in reads):
-            if is_stateless(transform) and all(key in fresh for key in reads):
-                fresh = transform._call(fresh)
-            else:
-                fresh = fresh.exclude(*writes)
-    for key, value in fresh.items(True, True):
-        if isinstance(old := held.get(key, None), Tensor) and old.shape == value.shape:
-            held.set(key, conform(value, old.dtype, old.device))
+            _rerun_normaliser(transform, recomputed)
+        elif not isinstance(transform, DeviceCast):  # The loop below restores each entry's dtype and device instead.
+            recomputed = _rerun_transform(transform, recomputed)
+    for key, value in recomputed.items(include_nested=True, leaves_only=True):
+        old = last_output.get(key, None)
+        if isinstance(old, Tensor) and old.shape == value.shape:
+            last_output.set(key, conform(value, old.dtype, old.device))
 
 
-def _latest(norm: ObservationNorm, key: NestedKey) -> Tensor | None:
-    merged: Any = None
-    for value, mask in norm.latest.get(key, ()):
-        value = torch.as_tensor(value)
-        if merged is not None and mask is not None:
-            value = torch.where(expand_as_right(torch.as_tensor(mask).squeeze(-1), value), value, merged)
+def _rerun_normaliser(norm: ObservationNorm, recomputed: TensorDictBase) -> None:
+    """Add the outputs of `norm` to `recomputed`, from inputs that are there, or else from those that it last saw."""
+    for in_key, out_key in zip(norm.in_keys or (), norm.out_keys or (), strict=True):
+        value = recomputed.get(in_key) if in_key in recomputed else _last_input(norm, in_key)
+        if value is not None:
+            recomputed.set(out_key, norm.normalise(out_key, value))
+
+
+def _rerun_transform(transform: Transform, recomputed: TensorDictBase) -> TensorDictBase:
+    """Apply `transform` to `recomputed` if it reads any of those entries. If that isn't possible, drop its outputs."""
+    has_input = [key in recomputed for key in transform.in_keys or ()]
+    if not any(has_input):
+        return recomputed
+    # A user's subclass or patch of a stateless transform may well have state.
+    if all(has_input) and isinstance(transform, _STATELESS) and is_stock(transform):
+        return transform._call(recomputed)
+    out_keys = transform.out_keys or ()
+    return recomputed.exclude(*out_keys)
+
+
+def _last_input(norm: ObservationNorm, key: NestedKey) -> Tensor | None:
+    """Return the value of `key` that `norm` got at the last step, with the rows of sub-envs that reset since then."""
+    merged = None
+    for recorded, reset_mask in norm.latest.get(key, ()):  # The step comes first, and then each partial reset.
+        value = torch.as_tensor(recorded)
+        if merged is not None and reset_mask is not None:
+            was_reset = torch.as_tensor(reset_mask).squeeze(-1)
+            value = torch.where(expand_as_right(was_reset, value), value, merged)
         merged = value
     return merged

@@ -1,4 +1,4 @@
-"""Finding one's way in a stack of transforms."""
+"""Looking up a transform's env, its neighbours and its specs. A *stack* is the flat list of an env's transforms."""
 
 from __future__ import annotations
 
@@ -13,15 +13,35 @@ from .._transfer.layers import flatten
 
 
 def env_of(transform: Transform) -> EnvBase | None:
-    """The env that holds `transform`. Unlike `container`, this doesn't raise in a replay buffer."""
-    holder = _upstream.holder(transform)
-    return env_of(holder) if isinstance(holder, Transform) else holder if isinstance(holder, EnvBase) else None
+    """Return the env that contains `transform`, if any. Unlike `container`, this doesn't raise in a replay buffer."""
+    holder = _upstream.holder(transform)  # The Compose, the env or the buffer that directly contains the transform.
+    if isinstance(holder, Transform):
+        return env_of(holder)
+    return holder if isinstance(holder, EnvBase) else None
+
+
+def stack_of(env: EnvBase | None) -> list[Transform]:
+    """Return the transforms of `env`, with each `Compose` opened. Only a `TransformedEnv` has any."""
+    return flatten(env.transform) if isinstance(env, TransformedEnv) else []
+
+
+def transforms_before(transform: Transform) -> list[Transform]:
+    """Return the transforms that come before `transform` in its env. Outside an env there are none."""
+    stack = stack_of(env_of(transform))
+    return stack[: stack.index(transform)] if transform in stack else []
+
+
+def transforms_after(transform: Transform) -> list[Transform]:
+    """Return the transforms that come after `transform` in its env. Outside an env there are none."""
+    stack = stack_of(env_of(transform))
+    return stack[stack.index(transform) + 1 :] if transform in stack else []
 
 
 def specs_before(env: TransformedEnv) -> Iterator[tuple[Transform, Composite]]:
-    """Each transform of `env` with the output spec that it gets, which the next one may change.
+    """Yield each transform of `env` with the output spec of all that comes before it.
 
-    A transform's `parent` has that spec too, and takes time in the square of its position to build.
+    Read each spec before asking for the next, since a transform may change the spec in place. `transform.parent` has
+    the same spec, but building a parent takes time quadratic in the transform's position.
     """
     spec = env.base_env.output_spec.clone()
     for transform in flatten(env.transform):
@@ -30,7 +50,10 @@ def specs_before(env: TransformedEnv) -> Iterator[tuple[Transform, Composite]]:
 
 
 def unshare_lazy_buffers(transform: Transform) -> None:
-    """A clone shares its original's lazy buffers, and by using one first would make the original's float32."""
+    """Give `transform`, which is a clone, uninitialised buffers of its own.
+
+    A clone shares its original's lazy buffers. Initialising one through the clone would fix the original's as float32.
+    """
     for name, buffer in transform.named_buffers(recurse=False):
         if nn.parameter.is_lazy(buffer):
             setattr(transform, name, nn.UninitializedBuffer())

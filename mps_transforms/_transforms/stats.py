@@ -1,4 +1,9 @@
-"""`RunningStats`: the statistics of a normaliser, and the frames that have been counted since they last changed."""
+"""`RunningStats`: the statistics of an `ObservationNorm`, and the frames counted since they last changed.
+
+A normaliser with *running* statistics adds each frame to an `Accumulator`. Such frames are *pending* until an update,
+normally between two batches, merges their `Moments` into the statistics. To *pool* over a dimension is to reduce over
+it, as over an image's height and width. A *worker* is a collector's child process, which has a copy of the normaliser.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,8 @@ from .._transfer.tensors import conform
 PRESUMED_FRAMES = 1000
 """The weight of statistics that were loaded or set without a count of frames."""
 
-_CHUNK_ELEMENTS = 2**18
+_CHUNK_ELEMENTS = 2**18  # An accumulator reduces its frames to moments once it has this many values.
+_NEGLIGIBLE_STD = 1e-12
 _SUMMING_ERROR = 128 * torch.finfo(torch.float64).eps  # A bound on the relative rounding error of a computed mean.
 
 
@@ -45,14 +51,16 @@ class Moments(NamedTuple):
         """The moments of both sets of frames together."""
         if not (self.frames and other.frames):
             return other if other.frames else self
-        shift, total = other.mean - self.mean, self.frames + other.frames
+        shift = other.mean - self.mean
+        total = self.frames + other.frames
         squares = self.squares + other.squares + shift.square() * (self.frames * other.frames / total)
         return Moments(total, self.mean + shift * (other.frames / total), squares)
 
     def std(self, dtype: torch.dtype) -> Tensor:
         """The standard deviation of data of `dtype`, and 1 for a feature that has varied by no more than rounding."""
         std = (self.squares / max(self.frames - 1, 1)).sqrt()
-        rounding = self.mean.abs() * max(torch.finfo(dtype).eps / 2, _SUMMING_ERROR) + 1e-12
+        relative_error = max(torch.finfo(dtype).eps / 2, _SUMMING_ERROR)
+        rounding = self.mean.abs() * relative_error + _NEGLIGIBLE_STD
         return std.masked_fill(std <= rounding, 1.0)
 
 
@@ -75,7 +83,7 @@ class Accumulator:
         """Expect frames of `frame_shape`. A dimension that has size 1 in `stats_shape` is pooled."""
         if not (stats_shape and frame_shape):  # A single number, as from `loc=0.0`, becomes one for each feature.
             stats_shape = frame_shape
-        stats_shape = stats_shape[-len(frame_shape) :]
+        stats_shape = stats_shape[-len(frame_shape) :]  # Leave out any batch dimensions of the statistics.
         if (frame_shape, stats_shape) != (self._frame_shape, self._stats_shape):
             self._merge_chunks()
             self._frame_shape, self._stats_shape = frame_shape, stats_shape
@@ -89,7 +97,7 @@ class Accumulator:
         """Add `count` frames. The caller must not change `values` afterwards."""
         self._chunks.append(values)
         self.frames += count
-        self._chunk_elements += values.nbytes // values.itemsize
+        self._chunk_elements += values.nbytes // values.itemsize  # Arrays and tensors both have these.
         if self._chunk_elements > _CHUNK_ELEMENTS:
             self._merge_chunks()
 
@@ -104,22 +112,28 @@ class Accumulator:
     def take(self) -> Moments:
         """Return the moments, and start again from no frames."""
         moments = self.moments()
-        self._moments, self.frames = Moments(), 0
+        self._moments = Moments()
+        self.frames = 0
         return moments
 
     def _merge_chunks(self) -> None:
+        """Reduce the collected frames to their moments, and merge those into `_moments`."""
         if not self._chunks:
             return
-        chunks, self._chunks, self._chunk_elements = self._chunks, [], 0
+        chunks = self._chunks
+        self._chunks = []
+        self._chunk_elements = 0
         if isinstance(chunks[0], Tensor):
             values = conform(torch.cat([chunk.reshape(-1) for chunk in chunks]), torch.float64, CPU)
         else:
             values = torch.from_numpy(np.concatenate(chunks, axis=None, dtype=np.float64))
         values = values.view(-1, *self._frame_shape)
         if not values.sum().isfinite():  # One frame with NaN or infinity would spoil the statistics for good.
-            values = values[values.isfinite().view(len(values), -1).all(-1)]
-        sizes = (1,) * (values.ndim - len(self._stats_shape)) + self._stats_shape
-        frames, mean, squares = Moments.of(values, [dim for dim, size in enumerate(sizes) if size == 1])
+            is_finite_frame = values.isfinite().view(len(values), -1).all(-1)
+            values = values[is_finite_frame]
+        padded_stats_shape = (1,) * (values.ndim - len(self._stats_shape)) + self._stats_shape
+        pooled_dims = [dim for dim, size in enumerate(padded_stats_shape) if size == 1]
+        frames, mean, squares = Moments.of(values, pooled_dims)
         chunk_moments = Moments(frames, mean.view(self._stats_shape), squares.view(self._stats_shape))
         self._moments = self._moments.merged(chunk_moments)
 
@@ -162,7 +176,7 @@ class RunningStats(nn.Module):
         return tuple(self._buffers.values())  # type: ignore[arg-type]
 
     def set(self, loc: Tensor, scale: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        """Replace `loc` and `scale` at one moment, placed for data of `dtype` on `device`."""
+        """Replace `loc` and `scale` at one moment, converted to suit data of `dtype` on `device`."""
         dtype = real_dtype(dtype)
         self._buffers.update(loc=conform(loc, dtype, device), scale=conform(scale, dtype, device))
 
@@ -177,6 +191,7 @@ class RunningStats(nn.Module):
         self.revision += 1
 
     def start_running(self) -> None:
+        """Note that this process updates the statistics, unless they are a copy from a process that does."""
         self.counting_process = self.counting_process or os.getpid()
 
     def merge_pending(self, least_std: float) -> None:
@@ -192,6 +207,7 @@ class RunningStats(nn.Module):
         return self._implied_moments(PRESUMED_FRAMES * self.pending.values_pooled)
 
     def _implied_moments(self, frames: int) -> Moments:
+        """The moments of `frames` frames whose mean and deviation would give the current `loc` and `scale`."""
         loc, scale = (conform(each, torch.float64, CPU) for each in torch.broadcast_tensors(self.loc, self.scale))
         mean, std = (loc, scale) if self.standard_normal else (-loc / scale, 1 / scale)
         return Moments(frames, mean.clone(), std.square() * (frames - 1))
@@ -204,13 +220,13 @@ class RunningStats(nn.Module):
     def load_moments(self, frames: Tensor | None, mean: Tensor | None, squares: Tensor | None) -> None:
         """Take the moments from a state dict. The caller has loaded `loc` and `scale` already.
 
-        The state dict of fixed statistics has none of the three entries. The `ppo` command adds `frames` alone to one
-        when it resumes a run that had fixed statistics.
+        The state dict of fixed statistics has none of the three entries. It has `frames` alone when the `ppo` command
+        resumes a run that had fixed statistics, and wants those to count as that many frames.
         """
         self.moments = None
         self.revision += 1
         if not self.is_in_worker:
-            self.pending.take()
+            self.pending.take()  # Discard the frames that were counted before the load.
         if frames is not None and mean is not None and squares is not None:
             mean, squares = (conform(each, torch.float64, CPU).clone() for each in (mean, squares))
             self.moments = Moments(int(frames), mean, squares)
@@ -228,8 +244,11 @@ class RunningStats(nn.Module):
         """Statistics with the same values, which nothing shares."""
         tensors = [nn.UninitializedBuffer() if nn.parameter.is_lazy(each) else each.clone() for each in self.tensors()]
         other = RunningStats(*tensors)
-        other.moments, other.pending, other.revision = self.moments, copy.deepcopy(self.pending), self.revision
-        other.is_in_worker, other.counting_process = self.is_in_worker, self.counting_process
+        other.moments = self.moments
+        other.pending = copy.deepcopy(self.pending)
+        other.revision = self.revision
+        other.is_in_worker = self.is_in_worker
+        other.counting_process = self.counting_process
         return other
 
     def __getstate__(self) -> dict[str, Any]:

@@ -319,7 +319,7 @@ def test_any_other_child_process_is_refused_them_too_and_a_worker_is_not():
     test, errors = mps_ready("Pendulum-v1", stats=train, device="cpu"), multiprocessing.SimpleQueue()
     child = multiprocessing.Process(target=reset_in_a_child, args=(cloudpickle.dumps(test), errors))
     child.start(), child.join()
-    assert "running statistics it can't follow" in errors.get()
+    assert "running statistics it can't share" in errors.get()
     with collecting(test, num_collectors=1) as collector:
         assert collector.next().numel() == 4
 
