@@ -1,4 +1,9 @@
-"""`ready_buffer(buffer, stats=env)`: the buffer stores raw frames, and each sample gets the env's latest statistics."""
+"""`ready_buffer(buffer, stats=env)`: the buffer stores raw frames, and each sample gets the env's latest statistics.
+
+A *raw* value is one that hasn't been normalised. An env from `mps_ready(..., keep_raw=True)` delivers it under
+`("raw", key)`, beside the normalised `key`. `as_raw` prepares frames for writing, and `LiveStats` normalises samples.
+An env whose normalising can't be repeated on a single stored frame is refused, with a message that says what to change.
+"""
 
 from __future__ import annotations
 
@@ -17,23 +22,15 @@ from .._transfer.tensors import conform
 from .._transforms.key_use import NORMALISERS, KeyUse, use_of
 from .._transforms.norm import ObservationNorm
 from .._transforms.raw import RAW, KeepRaw, raw_key
+from .._transforms.stats import real_dtype
 
-_WORK_ON_ONE_FRAME = (
+_REPEATABLE = (
     *(envs.ClipTransform, envs.SignTransform, envs.DTypeCastTransform),
     *(envs.FlattenObservation, envs.UnsqueezeTransform, envs.PermuteTransform),
 )
-"""The transforms after a normaliser that a buffer can repeat on its samples."""
+"""The transforms after a normaliser that a buffer can repeat on its samples, since they need only one frame."""
 
 _LARGEST_ERROR = 0.05  # In standard deviations: how much storing a raw value in float32 may change a sample.
-
-
-class _Recipe(NamedTuple):
-    """How the env turns the raw value of `key` into what the policy sees."""
-
-    key: NestedKey
-    norm: Transform
-    norm_key: NestedKey  # The key of the normaliser's statistics, which is its in key.
-    then: list[Transform]
 
 
 class LiveStats:
@@ -42,115 +39,136 @@ class LiveStats:
     def __init__(self, env: EnvBase) -> None:
         if not isinstance(env, EnvBase):
             raise TypeError(f"stats= takes the env whose frames the buffer stores, and got a {type(env).__name__}.")
-        self._env: EnvBase | None = env
-        self._stack: list[Transform] = []
+        self._env: EnvBase | None = env  # `None` in an unpickled copy.
+        self._stack: list[Transform] = []  # The env's transforms at the time when the recipes were made.
         self._recipes: list[_Recipe] = []
-        self._revisions: list[int] = []  # Those of the statistics whose offsets have been checked.
-        self._follow_env()
+        self._revisions: list[int] = []  # The change counters of the statistics at the last check of their precision.
+        self._sync_with_env()
 
     def normalise(self, data: Any) -> Any:
-        """A copy of the sample `data`, normalised at its top level and under `"next"`. No frame is counted."""
+        """Return a copy of the sample `data`, normalised at its top level and under `"next"`. No statistics change."""
         if isinstance(data, list):
-            return [self.normalise(each) for each in data]
+            return [self.normalise(item) for item in data]
         if not is_tensor_collection(data):
             raise TypeError("A buffer with stats= finds its frames by their keys, so they must be tensordicts.")
-        self._follow_env()
+        self._sync_with_env()
         data = data.copy()
-        for level in _levels(data):
+        for level in _root_and_next(data):
             for recipe in self._recipes:
                 value = level.get(recipe.key, None)
                 if value is not None:
-                    level.set(recipe.key, _apply(recipe, value))
+                    level.set(recipe.key, recipe.apply(value))
         return data
 
-    def _follow_env(self) -> None:
-        """Work the recipes out again if the env has other transforms than before."""
-        if self._env is not None and self._stack != unwrap(self._env)[1]:
-            self._recipes = _recipes_of(self._env)
-            self._stack = unwrap(self._env)[1]
-            self._revisions = []
+    def _sync_with_env(self) -> None:
+        """Make the recipes again if the env's transforms have changed, and check the statistics if those have."""
+        if self._env is not None:
+            _, stack = unwrap(self._env)
+            if stack != self._stack:
+                self._recipes = _make_recipes(self._env, stack)
+                self._stack = stack
+                self._revisions = []
         if not self._recipes:
             raise ValueError("The env that is given as stats= has no normaliser. Build it with normalize=True.")
-        ours = [recipe for recipe in self._recipes if isinstance(recipe.norm, ObservationNorm)]
-        revisions = [recipe.norm.stats.revision for recipe in ours]
+        # A VecNormV2 doesn't count its changes, so only an ObservationNorm is checked.
+        checked = [recipe for recipe in self._recipes if isinstance(recipe.norm, ObservationNorm)]
+        revisions = [recipe.norm.stats.revision for recipe in checked]
         if revisions != self._revisions:
-            for recipe in ours:
-                _check_offset(recipe.norm, recipe.key)
+            for recipe in checked:
+                _check_float32_is_enough(recipe.norm, recipe.key)
             self._revisions = revisions
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the env. The transforms are replaced by duplicates, since the originals refer to the env."""
-        self._follow_env()
-        recipes = [
-            _Recipe(key, duplicate(norm), norm_key, [duplicate(each) for each in then])
-            for key, norm, norm_key, then in self._recipes
-        ]
+        self._sync_with_env()
+        recipes = []
+        for key, norm, in_key, later_transforms in self._recipes:
+            duplicates = [duplicate(transform) for transform in later_transforms]
+            recipes.append(_Recipe(key, duplicate(norm), in_key, duplicates))
         return {"_env": None, "_stack": [], "_revisions": [], "_recipes": recipes}
 
 
 def as_raw(frames: Any) -> Any:
-    """`frames` with each entry of `"raw"` in the place of its normalised value. Frames without one are raw already."""
+    """Return `frames` with each entry of `"raw"` moved into the place of its normalised value.
 
-    def swap(data: Any) -> Any:
-        if not is_tensor_collection(data) or not any(RAW in level for level in _levels(data)):
-            return data
-        is_from_multi_step = ("next", "original_reward") in data
-        if is_from_multi_step and ("next", RAW, "reward") in data:
-            _refuse("MultiStep has summed normalised rewards", "Give the buffer a MultiStepTransform instead")
-        data = data.copy()
-        for level in _levels(data):
-            raw = level.pop(RAW, None)
-            for key, value in () if raw is None else raw.items(True, True):
-                if key in level:  # The top level has a placeholder for the raw reward, and no reward.
-                    level.set(key, value)
+    `frames` may be nested in lists, tuples and dicts. A tensordict with no `"raw"` group counts as raw already.
+    """
+    return _upstream.tree_map(_with_raw_values, frames, is_leaf=is_tensor_collection)
+
+
+def _with_raw_values(data: Any) -> Any:
+    if not is_tensor_collection(data) or not any(RAW in level for level in _root_and_next(data)):
         return data
+    is_from_multi_step = ("next", "original_reward") in data
+    if is_from_multi_step and ("next", RAW, "reward") in data:
+        _refuse("MultiStep has summed normalised rewards", "Give the buffer a MultiStepTransform instead")
+    data = data.copy()
+    for level in _root_and_next(data):
+        raw = level.pop(RAW, None)
+        if raw is None:
+            continue
+        for key, value in raw.items(include_nested=True, leaves_only=True):
+            if key in level:  # The raw reward is declared as an observation, so it is also at the root, with no reward.
+                level.set(key, value)
+    return data
 
-    return _upstream.tree_map(swap, frames, is_leaf=is_tensor_collection)
 
-
-def _levels(data: TensorDictBase) -> list[TensorDictBase]:
+def _root_and_next(data: TensorDictBase) -> list[TensorDictBase]:
     return [data, data.get("next")] if "next" in data else [data]
 
 
-def _apply(recipe: _Recipe, value: Tensor) -> Tensor:
-    if isinstance(recipe.norm, envs.VecNormV2):
-        dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
-        loc, scale = (
-            conform(each[recipe.norm_key], dtype, value.device) for each in (recipe.norm.loc, recipe.norm.scale)
-        )
-        value = (value - loc) / scale
-    else:
-        value = _upstream.apply_transform(recipe.norm, value)
-    for transform in recipe.then:
-        value = _upstream.apply_transform(transform, value)
-    return value
+class _Recipe(NamedTuple):
+    """How the env turns the raw value of `key` into what the policy sees."""
+
+    key: NestedKey  # The normaliser's out key.
+    norm: Transform
+    in_key: NestedKey  # The normaliser's in key, under which a VecNormV2 keeps the statistics.
+    later_transforms: list[Transform]  # The transforms after the normaliser that change `key`.
+
+    def apply(self, value: Tensor) -> Tensor:
+        # A transform's public `forward` would transform all its keys, and a VecNormV2's would update the statistics.
+        if isinstance(self.norm, envs.VecNormV2):
+            dtype = real_dtype(value.dtype)
+            loc = conform(self.norm.loc[self.in_key], dtype, value.device)
+            scale = conform(self.norm.scale[self.in_key], dtype, value.device)
+            value = (value - loc) / scale
+        else:
+            value = self.norm._apply_transform(value)
+        for transform in self.later_transforms:
+            value = transform._apply_transform(value)
+        return value
 
 
-def _recipes_of(env: EnvBase) -> list[_Recipe]:
-    stack = unwrap(env)[1]
-    kept = {key for transform in stack if isinstance(transform, KeepRaw) for key in transform.out_keys}
+def _make_recipes(env: EnvBase, stack: list[Transform]) -> list[_Recipe]:
+    """Make a recipe for each key that a normaliser writes. `stack` lists the transforms of `env`."""
+    raw_keys = set()
+    for transform in stack:
+        if isinstance(transform, KeepRaw):
+            raw_keys.update(transform.out_keys)
     recipes = []
     for index, norm in enumerate(stack):
         if not isinstance(norm, NORMALISERS):
             continue
-        if not (isinstance(norm, ObservationNorm) or (type(norm) is envs.VecNormV2 and norm.stateful)):
+        is_supported = isinstance(norm, ObservationNorm) or (type(norm) is envs.VecNormV2 and norm.stateful)
+        if not is_supported:
             _refuse(f"it has a {type(norm).__name__}", "Use normalize=True with stats='running', or a VecNormV2")
-        for norm_key, key in zip(norm.in_keys, norm.out_keys, strict=True):
-            if raw_key(key) not in kept:
+        for in_key, key in zip(norm.in_keys, norm.out_keys, strict=True):
+            if raw_key(key) not in raw_keys:
                 _refuse(f"it delivers {key!r} only normalised", "Build it with mps_ready(..., keep_raw=True)")
             frame_dims = env.observation_spec[raw_key(key)].ndim - len(env.batch_size)
-            _check_is_shared_by_all_envs(norm, norm_key, frame_dims)
-            recipes.append(_Recipe(key, norm, norm_key, _rewriters(stack[index + 1 :], key)))
+            _check_is_shared_by_all_envs(norm, in_key, frame_dims)
+            later_transforms = _transforms_to_repeat(stack[index + 1 :], key)
+            recipes.append(_Recipe(key, norm, in_key, later_transforms))
     return recipes
 
 
-def _rewriters(later: list[Transform], key: NestedKey) -> list[Transform]:
-    """Those of the transforms after a normaliser that change `key`. One that a buffer can't repeat is refused."""
-    rewriters = []
-    for transform in later:
+def _transforms_to_repeat(transforms: list[Transform], key: NestedKey) -> list[Transform]:
+    """Return the `transforms` that change `key` in place. Raise if one uses `key` in a way that can't be repeated."""
+    repeated = []
+    for transform in transforms:
         use = use_of(transform, key)
-        if use is KeyUse.REWRITES and isinstance(transform, _WORK_ON_ONE_FRAME):
-            rewriters.append(transform)
+        if use is KeyUse.REWRITES and isinstance(transform, _REPEATABLE):
+            repeated.append(transform)
         elif use is not KeyUse.NONE:
             name = type(transform).__name__
             _refuse(
@@ -158,13 +176,13 @@ def _rewriters(later: list[Transform], key: NestedKey) -> list[Transform]:
                 f"Put the normaliser after it: mps_ready(env, {name}(...), ObservationNorm(in_keys=[{key!r}], "
                 "standard_normal=True), keep_raw=True)",
             )
-    return rewriters
+    return repeated
 
 
 def _check_is_shared_by_all_envs(norm: Transform, key: NestedKey, frame_dims: int) -> None:
-    """Refuse statistics that differ between the envs of a batch, since a stored frame doesn't say which env gave it."""
+    """Refuse statistics that differ between sub-envs, since a stored frame doesn't say which sub-env gave it."""
     if isinstance(norm, envs.VecNormV2):
-        _upstream.ensure_running_stats(norm)
+        _upstream.ensure_running_stats(norm)  # A VecNormV2 otherwise has no `loc` until its first frame.
         loc = norm.loc[key]
     elif norm.initialized:
         loc = norm.loc
@@ -175,12 +193,14 @@ def _check_is_shared_by_all_envs(norm: Transform, key: NestedKey, frame_dims: in
         _refuse(f"each of its envs has statistics of {key!r} of its own", "Pass reduce_batch_dims=True to VecNormV2")
 
 
-def _check_offset(norm: ObservationNorm, key: NestedKey) -> None:
-    """Refuse a feature whose mean is so far from 0 that float32 can't hold its variation."""
-    if not norm.initialized or norm.loc.dtype != torch.float64:  # Otherwise the env has no more digits than the buffer.
-        return
+def _check_float32_is_enough(norm: ObservationNorm, key: NestedKey) -> None:
+    """Refuse a float64 feature whose mean is so far from 0 that its raw float32 copy would lose the variation."""
+    if not norm.initialized or norm.loc.dtype != torch.float64:
+        return  # Without float64, the env has no more digits than the buffer.
+    # Without `standard_normal`, `loc` is `-mean / std` already.
     offset_in_stds = norm.loc.abs() / norm.scale if norm.standard_normal else norm.loc.abs()
-    error = offset_in_stds.max().item() * torch.finfo(torch.float32).eps / 2
+    relative_rounding = torch.finfo(torch.float32).eps / 2
+    error = offset_in_stds.max().item() * relative_rounding
     if error > _LARGEST_ERROR:
         _refuse(
             f"{key!r} has so large an offset that storing it raw, in float32, would blur it by {error:.2g} "

@@ -1,4 +1,8 @@
-"""Bringing a buffer's storage to the CPU, where any thread and any sampler can read it."""
+"""Moving a replay buffer's storage to the CPU, where any thread and any sampler can read it, and writing to it there.
+
+`ready_buffer` calls these functions, and so do the checks that decide whether a buffer needs `ready_buffer`.
+An *accelerator* is any device but the CPU. The *members* of a `ReplayBufferEnsemble` are the buffers that it combines.
+"""
 
 from __future__ import annotations
 
@@ -12,68 +16,87 @@ from .._transfer.devices import CPU, is_accelerator, resolve_device
 from .._transfer.trees import accelerator_of, downloaded
 
 
-def stored_on(buffer: Any) -> torch.device | None:
-    """The accelerator that the storage of `buffer` is on, or was on before it was brought down."""
-    if members := _upstream.members(buffer):
-        return next(filter(None, map(stored_on, members)), None)
-    if (named := named_device(buffer)) is None:
-        found = accelerator_of(_upstream.contents(buffer.storage))
-    else:
-        found = resolve_device(named) if is_accelerator(named) else None
-    return found or getattr(getattr(buffer, "sample_path", None), "declared", None)
+def move_storage_to_cpu(buffer: Any) -> None:
+    """Move the frames of `buffer` to the CPU, with the tensors of its storage, its writer and its sampler."""
+    for member in _upstream.members(buffer):
+        move_storage_to_cpu(member)
+    storage = buffer.storage
+    frames = _contents(storage)
+    if frames is not None and named_device(buffer) != CPU:
+        storage._storage = downloaded(frames)  # No public call moves a storage.
+    if named_device(buffer) is not None:
+        storage.device = CPU
+    for part in (storage, buffer.writer, buffer.sampler):
+        tensors = {name: value for name, value in vars(part).items() if torch.is_tensor(value)}
+        vars(part).update(downloaded(tensors))
+    buffer._pin_memory = False  # Samples are uploaded by this package, which has no use for pinned memory.
+
+
+def named_device(buffer: Any) -> torch.device | None:
+    """Return the `device` of the storage of `buffer`, or `None` if it has none or has "auto"."""
+    device = getattr(buffer.storage, "device", None)
+    return None if device in (None, "auto") else torch.device(device)
 
 
 def stores_on_datas_device(buffer: Any) -> bool:
-    """Whether stock TorchRL would keep frames on whichever device they come from."""
+    """Whether unmodified TorchRL would store frames on whichever device they come from."""
     return named_device(buffer) is None
 
 
-def bring_down(buffer: Any) -> None:
-    """Move the storage of `buffer` to the CPU with all that it holds."""
-    for member in _upstream.members(buffer):
-        bring_down(member)
-    storage = buffer.storage
-    if named_device(buffer) != CPU and (contents := _upstream.contents(storage)) is not None:
-        _upstream.set_contents(storage, downloaded(contents))
-    if not stores_on_datas_device(buffer):
-        storage.device = CPU
-    for part in (storage, buffer.writer, buffer.sampler):
-        vars(part).update(downloaded({name: each for name, each in vars(part).items() if torch.is_tensor(each)}))
-    _upstream.pin_no_memory(buffer)
+def stored_on(buffer: Any) -> torch.device | None:
+    """Return the accelerator that the storage of `buffer` is on, or was on before `ready_buffer` moved it."""
+    members = _upstream.members(buffer)
+    if members:
+        devices = (stored_on(member) for member in members)
+        return next((device for device in devices if device is not None), None)
+    named = named_device(buffer)
+    if named is None:
+        current = accelerator_of(_contents(buffer.storage))
+    else:
+        current = resolve_device(named) if is_accelerator(named) else None
+    if current is None and hasattr(buffer, "sample_path"):  # `ready_buffer` has noted the original device there.
+        return buffer.sample_path.declared
+    return current
 
 
 def like_the_stored_frames(frames: Any, buffer: Any) -> Any:
-    """`frames` with each float in the dtype that the storage of `buffer` has for its key. TorchRL refuses any other.
+    """Return `frames` with each tensordict in it adapted to the storage of `buffer`, which would otherwise refuse it.
 
-    A dataset may have laid the storage out in float64, whereas an env's frames are float32, or the other way round.
-    A collector also names its batch's dimension "time", and a dataset's storage then refuses any new group of keys.
+    This matters when a buffer gets both a dataset and an env's frames, since the first write fixes the layout.
+    Each float is converted to the stored dtype of its key: one source may be float64, and the other float32.
+    Dimension names, such as a collector's "time", are dropped if the storage has none: a mismatch of names makes the
+    storage refuse any nested key that it doesn't have yet.
     """
-    stored = _upstream.contents(buffer.storage)
+    stored = _contents(buffer.storage)
     if not is_tensor_collection(stored):
         return frames
-    dtypes = {key: leaf.dtype for key, leaf in stored.items(True, True) if _is_float(leaf)}
+    stored_leaves = stored.items(include_nested=True, leaves_only=True)
+    dtypes = {key: leaf.dtype for key, leaf in stored_leaves if _is_float(leaf)}
 
-    def convert(data: Any) -> Any:
+    def adapt(data: Any) -> Any:
         if not is_tensor_collection(data):
             return data
-        leaves = {key: data.get(key, None) for key in dtypes}
-        changed = [key for key, leaf in leaves.items() if _is_float(leaf) and leaf.dtype != dtypes[key]]
-        has_other_names = any(data.names) and not any(stored.names)
-        data = data.copy() if changed or has_other_names else data
-        if has_other_names:
+        converted = {}
+        for key, dtype in dtypes.items():
+            leaf = data.get(key, None)
+            if _is_float(leaf) and leaf.dtype != dtype:
+                converted[key] = leaf.to(dtype)
+        must_drop_names = any(data.names) and not any(stored.names)
+        if converted or must_drop_names:
+            data = data.copy()  # Leave the caller's tensordict as it is.
+        if must_drop_names:
             data.names = None
-        for key in changed:
-            data.set(key, leaves[key].to(dtypes[key]))
+        for key, leaf in converted.items():
+            data.set(key, leaf)
         return data
 
-    return _upstream.tree_map(convert, frames, is_leaf=is_tensor_collection)
+    return _upstream.tree_map(adapt, frames, is_leaf=is_tensor_collection)
+
+
+def _contents(storage: Any) -> Any:
+    """Return the tensors or the list in which `storage` keeps its frames, unwritten rows included, or else `None`."""
+    return vars(storage).get("_storage")  # Some storages, such as an ensemble's, have no such attribute.
 
 
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-
-
-def named_device(buffer: Any) -> torch.device | None:
-    """The device that the storage of `buffer` was given, if any."""
-    device = getattr(buffer.storage, "device", None)
-    return None if device in (None, "auto") else torch.device(device)
