@@ -53,6 +53,9 @@ def fallback_reason(policy: Any, env: EnvBase, device: torch.device) -> str | No
     own_tensors = {id(tensor) for tensor in inventory.tensors}
     if own_tensors and any(id(visit.value) in own_tensors for visit in walk_into_envs(unwrap(env))):
         return "the env uses the policy's network too"
+    simulator, _ = unwrap(env)
+    if _is_on(simulator, device) and any(id(leaf) in inventory.ids for leaf in simulator.full_action_spec.values(True)):
+        return "it shares its action spec with a simulator on the device, which needs that spec there"
     return None
 
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 from device import DEVICE, traffic
 from kit import acting, assert_acted_by, ready
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import ActionMask, GymWrapper, Transform, TransformedEnv
+from torchrl.envs import ActionMask, GymWrapper, PendulumEnv, Transform, TransformedEnv
+from torchrl.modules import AdditiveGaussianModule
 
 from mps_transforms import install, make_collector
 
@@ -87,6 +89,14 @@ def test_a_closure_over_the_policys_own_network_still_waits_once(caplog):
         batch = collector.next()
     assert spent["waits"] == 1 and "stock TorchRL" not in caplog.text
     assert_acted_by(policy, batch)
+
+
+def test_a_policy_that_shares_its_spec_with_a_simulator_on_the_device_acts_there():
+    env = PendulumEnv(device=DEVICE)
+    push = TensorDictModule(lambda angle: angle.unsqueeze(-1), ["th"], ["action"])
+    policy = TensorDictSequential(push, AdditiveGaussianModule(env.action_spec, device=DEVICE))
+    batch = make_collector(env, policy, frames_per_batch=8, device=DEVICE).next()
+    assert env.action_spec.is_in(batch["action"]) and env.action_spec.device == DEVICE
 
 
 class OneLegalAction(gymnasium.Env):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from device import CPU, DEVICE
 from gymnasium import spaces
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from kit import ROUNDING, assert_same
 from tensordict import TensorDict
@@ -226,5 +226,7 @@ def test_each_quirk(quirk):
     st.booleans(),
 )
 def test_any_quirks_together(quirks, is_discrete, members, use_buffers):
+    # A patched env counts as a simulator on the device. A policy that shares its spec acts there: test_fallback.py.
+    assume(not (is_discrete and "a patched env" in quirks))
     is_ragged = "a late memory" in quirks  # Without buffers, TorchRL gives a lazy stack of unlike steps.
     assert_as_in_torchrl(quirks, is_discrete, members, use_buffers=use_buffers or is_ragged)
