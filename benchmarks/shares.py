@@ -15,7 +15,7 @@ PARTS = {  # A sample counts for the first whose modules are on the stack.
     "The simulator": ("gymnasium", "mps_transforms._collectors.lean.sources"),
     "The transforms": ("mps_transforms._collectors.lean.stack",),
     "The policy": ("mps_transforms._collectors.lean.steps", "mps_transforms._collectors.lean.recording"),
-    "Lending the weights": ("mps_transforms._objects.loan",),
+    "Moving the policy to the CPU and back": ("mps_transforms._collectors.offload",),
     "Stacking and uploading the batch": ("mps_transforms._collectors.lean.loop", "mps_transforms._collectors.delivery"),
     "The loop, and looking for edits": ("",),
 }

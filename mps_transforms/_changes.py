@@ -27,7 +27,8 @@ class Watch:
     def add_objects(self, objects: Iterable[Any]) -> None:
         """Watch which objects each of `objects` refers to directly: its attributes, its items and its class.
 
-        Rebinding, adding or removing a reference is a change. An edit inside a referenced object is not.
+        Rebinding, adding or removing a reference is a change. An edit inside a referenced object is not, and neither
+        is an edit that leaves the same references in the same order, such as renaming the last key of a dict.
         """
         added = []
         for value in objects:

@@ -11,6 +11,7 @@ import torch
 from device import COUNTERS, NAME, SOFTWARE, START_METHOD
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports its use to Microsoft by default.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 multiprocessing.set_start_method("spawn", force=True)  # The macOS default.

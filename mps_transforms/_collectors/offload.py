@@ -21,14 +21,14 @@ from torchrl.envs import EnvBase
 
 from .._changes import Watch
 from .._objects import contents
-from .._objects.code import through_code, users_functions_in, walk_into_envs
+from .._objects.code import names_in, strings_in, through_code, users_code_in, walk_into_envs
 from .._objects.contents import Visit, walk
 from .._objects.copies import is_compiled_for_the_device
 from .._objects.mirror import Copy, Source
 from .._objects.storages import bytes_of, download_bytes, is_dense, layout_of, view_of
 from .._transfer.devices import CPU, is_accelerator, is_on_device, names_the_device
 from .._transfer.layers import unwrap
-from .._transfer.tensors import NARROW, move
+from .._transfer.tensors import move
 
 
 def fallback_reason(policy: Any, env: EnvBase, device: torch.device) -> str | None:
@@ -43,20 +43,41 @@ def fallback_reason(policy: Any, env: EnvBase, device: torch.device) -> str | No
     for visit in inventory.visits:
         if _cannot_be_moved(visit, device):
             return f"it has a {type(visit.value).__name__} on the device that can't be moved to the CPU"
-
-    def is_moved_with_the_policy(value: Any) -> bool:
-        return id(value) in inventory.ids and type(value) is not FunctionType
-
-    for visit in walk(users_functions_in(policy), also=through_code, skip=is_moved_with_the_policy):
-        if _is_on(visit.value, device):
-            return "its code reaches the device by its name, through a closure or through a global"
+    if _code_reaches(device, policy, inventory):
+        return "its code reaches the device by its name, through a closure or through a global"
+    simulator, transforms = unwrap(env)
     own_tensors = {id(tensor) for tensor in inventory.tensors}
-    if own_tensors and any(id(visit.value) in own_tensors for visit in walk_into_envs(unwrap(env))):
+    if own_tensors and any(id(visit.value) in own_tensors for visit in walk_into_envs([simulator, transforms])):
         return "the env uses the policy's network too"
-    simulator, _ = unwrap(env)
-    if _is_on(simulator, device) and any(id(leaf) in inventory.ids for leaf in simulator.full_action_spec.values(True)):
+    action_specs = simulator.full_action_spec.values(include_nested=True)
+    if _is_on(simulator, device) and any(id(spec) in inventory.ids for spec in action_specs):
         return "it shares its action spec with a simulator on the device, which needs that spec there"
     return None
+
+
+def _code_reaches(device: torch.device, policy: Any, inventory: _Inventory) -> bool:
+    """Tell whether the user's code in `policy` refers to something on `device` that an offload wouldn't move."""
+
+    def is_moved_with_the_policy(value: Any) -> bool:
+        return id(value) in inventory.ids and not isinstance(value, FunctionType | type)
+
+    visits = list(walk(users_code_in(policy), also=through_code, skip=is_moved_with_the_policy))
+    words: set[str] = set()
+    for visit in visits:
+        if isinstance(visit.value, FunctionType):
+            words.update(names_in(visit.value), strings_in(visit.value))
+    # Code that reads `args.noise` doesn't reach the device merely because `args.device` names it.
+    return any(_is_on(visit.value, device) and not _is_unread_setting(visit, words) for visit in visits)
+
+
+def _is_unread_setting(visit: Visit, words: set[str]) -> bool:
+    """Tell whether `visit` is of a device's name that is stored under an attribute or a key which `words` lacks."""
+    if not isinstance(visit.value, str | torch.device) or visit.parent is None:
+        return False
+    if isinstance(visit.parent.value, FunctionType):  # It is a variable that the function reads.
+        return False
+    name = visit.name[0] if isinstance(visit.name, tuple) else visit.name  # A walk names a dict's item `(key,)`.
+    return isinstance(name, str) and name not in words
 
 
 def _cannot_be_moved(visit: Visit, device: torch.device) -> bool:
@@ -66,6 +87,7 @@ def _cannot_be_moved(visit: Visit, device: torch.device) -> bool:
         return is_on_device(value) and not is_dense(value.data)
     if isinstance(value, MethodType):  # As in `policy=env.rand_action`.
         return isinstance(value.__self__, EnvBase) and _is_on(value.__self__, device)
+    # An offload rewrites a `torch.device` in an attribute or a dict, but not in a tuple or a list.
     is_in_a_sequence = type(visit.name) is int
     return type(value) is torch.device and is_in_a_sequence and _is_on(value, device)
 
@@ -125,7 +147,7 @@ class _Inventory:
         tensors: The tensors that an offload moves.
         containers: Its modules, dicts, lists and other containers, as `_objects/contents.py` defines them.
         entries: By the id of each container, its attributes and items.
-        renamed: The containers whose entries an offload rewrites, each with its entries for the CPU.
+        rewritten: The containers that mention the device, each with entries that mention the CPU instead.
         device: The policy's device, or `None` if it is on the CPU already.
     """
 
@@ -141,14 +163,14 @@ class _Inventory:
 
         self.entries = {id(value): contents.entries(value) for value in objects if contents.is_container(value)}
         self.containers = [value for value in objects if id(value) in self.entries]
-        self.renamed: list[tuple[Any, dict[Any, Any]]] = []
+        self.rewritten: list[tuple[Any, dict[Any, Any]]] = []
         for container in self.containers:
             entries = self.entries[id(container)]
             names = [name for name, value in entries.items() if _names_an_accelerator(value, name)]
             if names:
                 self.device = self.device or torch.device(entries[names[0]])
             if names or isinstance(container, TensorDictBase):  # Rewriting a tensordict's entries clears its cache.
-                self.renamed.append((container, entries | {name: _same_kind(CPU, entries[name]) for name in names}))
+                self.rewritten.append((container, entries | {name: _same_kind(CPU, entries[name]) for name in names}))
 
         self._watch = Watch()
         self._watch.add_objects(self.containers)
@@ -195,13 +217,13 @@ class _Offloaded:
             for storage, values in zip(device_storages, downloads, strict=True)
         }
         self._device_storage_of = {on_cpu: storage for storage, on_cpu in self._cpu_storage_of.items()}
-        self._downloaded = dict(zip(device_storages, downloads, strict=True))  # This shows what acting overwrites.
+        self._downloaded = dict(zip(device_storages, downloads, strict=True))  # To find what acting writes.
         self._watch: Watch | None = None
 
     def point_at_the_cpu(self) -> None:
         for tensor, data in zip(self._inventory.tensors, self._device_data, strict=True):
             tensor.data = _view_like(data, self._cpu_storage_of[data.untyped_storage()])
-        for container, entries in self._inventory.renamed:
+        for container, entries in self._inventory.rewritten:
             contents.set_entries(container, entries)
         watch = Watch()
         watch.add_objects(self._inventory.containers)
@@ -214,16 +236,15 @@ class _Offloaded:
             values = bytes_of(cpu_storage)
             if not torch.equal(values, self._downloaded[storage]):
                 (uploaded,) = move([values], storage.device)
-                bytes_of(storage).resize_(len(values)).copy_(uploaded)
+                bytes_of(storage).resize_(len(values)).copy_(uploaded)  # Acting may have called `resize_`.
 
         restoration = _Restoration()
         for tensor, data in zip(self._inventory.tensors, self._device_data, strict=True):
             restoration.tensor_data.append((tensor, self._data_on_the_device(tensor.data, data)))
         if self._watch is not None and self._watch.is_unchanged():
-            for container, _ in self._inventory.renamed:
-                restoration.container_entries.append((container, self._inventory.entries[id(container)]))
+            self._plan_containers([container for container, _ in self._inventory.rewritten], restoration)
         else:
-            self._plan_changed_containers(restoration)
+            self._plan_containers(self._inventory.containers, restoration)
         return restoration
 
     def _data_on_the_device(self, data: Tensor, original: Tensor | None = None) -> Tensor:
@@ -233,7 +254,7 @@ class _Offloaded:
         device: Any = self._inventory.device if original is None else original.device
         cpu_storage = data.untyped_storage()
         if cpu_storage not in self._device_storage_of:  # Acting has made this memory.
-            if data.dtype in NARROW:  # MPS has no float64, so `move` converts it to float32.
+            if data.dtype in (torch.float64, torch.complex128):  # MPS lacks these, so `move` converts them.
                 return move([data], device)[0]
             self._device_storage_of[cpu_storage] = move([bytes_of(cpu_storage)], device)[0].untyped_storage()
         storage = self._device_storage_of[cpu_storage]
@@ -241,16 +262,16 @@ class _Offloaded:
             return original
         return _view_like(data, storage)
 
-    def _plan_changed_containers(self, restoration: _Restoration) -> None:
-        """Add the containers to `restoration`, after acting has assigned attributes or items.
+    def _plan_containers(self, containers: list[Any], restoration: _Restoration) -> None:
+        """Add `containers` to `restoration`, with the attributes and items that acting has assigned.
 
         A new tensor goes to the device, where stock TorchRL would have made it. It stays on the CPU if it replaces a
         CPU tensor, or if it is put in a container with nothing of the device in it, such as a list that logs values.
         """
-        cpu_entries = {id(container): entries for container, entries in self._inventory.renamed}
+        cpu_entries = {id(container): entries for container, entries in self._inventory.rewritten}
         to_upload = []  # Each item is a dict of entries, and the name of the entry to upload.
         staying = []
-        for container in self._inventory.containers:
+        for container in containers:
             original = self._inventory.entries[id(container)]
             offloaded = cpu_entries.get(id(container), original)
             now = contents.entries(container)
@@ -261,7 +282,7 @@ class _Offloaded:
                 else:
                     staying.append(now[name])
             for name in now.keys() - set(changed):
-                now[name] = original[name]  # This restores the names of the device.
+                now[name] = original[name]  # An attribute such as `self.device` gets its old value back.
             if changed or id(container) in cpu_entries:
                 restoration.container_entries.append((container, now))
 
@@ -278,8 +299,8 @@ class _Offloaded:
             return False
         original = self._inventory.entries[id(container)]
         replaced = original.get(name)
-        was_on_the_cpu = _names_the_cpu(replaced, name) or contents.leads_to(replaced, torch.is_tensor)
-        if was_on_the_cpu and not self._has_device_parts(replaced):
+        had_a_placement = _names_the_cpu(replaced, name) or contents.leads_to(replaced, torch.is_tensor)
+        if had_a_placement and not self._has_device_parts(replaced):  # The user keeps this entry on the CPU.
             return False
         return self._is_module_or_its_table(container) or self._has_device_parts(original)
 
@@ -299,8 +320,9 @@ class _Offloaded:
         return any(container is each for each in (*modules, *tables))
 
     def _copy_to_the_device(self, values: tuple[Any, ...], staying: list[Any], restoration: _Restoration) -> Any:
-        """Return copies of `values`, and have `restoration` move the copies. The batch may contain `values` too.
+        """Return copies of `values`, and have `restoration` move the copies to the device.
 
+        The originals must stay on the CPU, because the collector may still use them, as it does the last observation.
         Whatever the policy had before, and whatever the list `staying` leads to, is neither copied nor moved.
         """
         kept = self._inventory.ids | {id(visit.value) for visit in walk(staying)}
@@ -318,8 +340,8 @@ class _Offloaded:
             value = visit.value
             if is_dense(value):
                 storage = value.untyped_storage()
-                views_a_cpu_tensor = storage in kept_storages and storage not in self._device_storage_of
-                if not views_a_cpu_tensor:
+                was_on_the_cpu_before_the_offload = storage in kept_storages and storage not in self._device_storage_of
+                if not was_on_the_cpu_before_the_offload:
                     restoration.tensor_data.append((value, self._data_on_the_device(value.data)))
             elif contents.is_container(value):
                 entries = {

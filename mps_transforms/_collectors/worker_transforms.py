@@ -154,7 +154,7 @@ class FollowedEnv:
 
     def _entries(self) -> Entries:
         return {
-            Entry(kind, rank, name, is_state): dumps(value, "env's state", by_value=True)
+            Entry(kind, rank, name, is_state): dumps(value, "env's state", comparable=True)
             for (kind, rank), transform in _named(self._env).items()
             for is_state, values in ((True, learnt_state(transform).items()), (False, _settings(transform)))
             for name, value in values

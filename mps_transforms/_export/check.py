@@ -189,7 +189,7 @@ class AttributeSnapshot:
             values = vars(module) | dict(module.named_buffers(recurse=False))
             for name in values.keys() - _IGNORED_ATTRIBUTES:
                 with contextlib.suppress(ValueError, TypeError):  # A lock or an open file has no value to compare.
-                    pickles[Attribute(module, name)] = dumps(values[name], name, by_value=True)
+                    pickles[Attribute(module, name)] = dumps(values[name], name, comparable=True)
         return pickles
 
 

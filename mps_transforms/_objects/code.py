@@ -44,28 +44,34 @@ def code_mentions_mps(root: Any) -> bool:
 
     Such code uses the device even if all the tensors of `root` itself are moved to the CPU.
     """
-    return mentions_mps(users_functions_in(root))
+    return mentions_mps(users_code_in(root))
 
 
-def users_functions_in(root: Any) -> list[FunctionType]:
-    """Return the user's functions that `root` contains, and the user's methods of the objects that it contains."""
-    functions = []
+def users_code_in(root: Any) -> list[Any]:
+    """Return the user's functions that `root` contains, and the user's classes of the objects that it contains."""
+    code = []
     for visit in walk(root):
-        if type(visit.value) is not FunctionType:
-            functions += _methods_to_read(visit.value)
-        elif is_users(visit.value):
-            functions.append(visit.value)
-    return functions
+        if isinstance(visit.value, FunctionType | type):
+            code += [visit.value] if is_users(visit.value) else []
+        elif not isinstance(visit.value, EnvBase):  # A policy may refer to an env without running the env's code.
+            code += _users_bases(type(visit.value))
+    return code
 
 
 def through_code(value: Any) -> Children:
-    """Return what the user's function `value` reads, or the user's methods of `value`. It is an `also` for `walk`."""
-    if type(value) is not FunctionType:
-        return [(None, method) for method in _methods_to_read(value)]
-    if not is_users(value):
+    """Return the children that a walk needs to go through the user's code, as in `walk(root, also=through_code)`.
+
+    A function leads to the variables and the constants that it reads, a class leads to its methods and attributes, and
+    any other object but an env leads to its class.
+    """
+    if isinstance(value, FunctionType | type) and not is_users(value):
         return ()
-    constants = (value.__defaults__, value.__kwdefaults__, _words_in(value.__code__).strings)
-    return [(None, constants), *variables_of(value)]
+    if isinstance(value, FunctionType):
+        constants = (value.__defaults__, value.__kwdefaults__, _words_in(value.__code__).strings)
+        return [(None, constants), *variables_of(value)]
+    if isinstance(value, type):
+        return _members_of(value)
+    return () if isinstance(value, EnvBase) else [(None, base) for base in _users_bases(type(value))]
 
 
 def walk_into_envs(root: Any) -> Iterator[Visit]:
@@ -73,25 +79,29 @@ def walk_into_envs(root: Any) -> Iterator[Visit]:
 
     def more_children(value: Any) -> Children:
         if isinstance(value, EnvBase):
-            return [*entries(value).items(), *((None, method) for method in methods_of(type(value)))]
+            classes = [(None, base) for base in _users_bases(type(value))]
+            return [*entries(value).items(), *classes]
         return through_code(value)
 
     return walk(root, also=more_children, skip=_is_spec_or_space)
 
 
-@functools.lru_cache(maxsize=1024)
 def _users_bases(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if is_users(base)]
 
 
 def methods_of(cls: type) -> list[FunctionType]:
-    """Return the methods that the user has written for `cls`. `__init__` is left out, because it has already run."""
-    methods = []
-    for base in _users_bases(cls):
-        methods += [
-            member for name, member in vars(base).items() if type(member) is FunctionType and name != "__init__"
-        ]
-    return methods
+    """Return the plain methods that the user has written for `cls`, except `__init__`."""
+    members = [member for base in _users_bases(cls) for _, member in _members_of(base)]
+    return [member for member in members if type(member) is FunctionType]
+
+
+def _members_of(cls: type) -> Children:
+    """Yield the methods and attributes that `cls` itself defines. `__init__` is left out, since it has already run."""
+    for name, member in vars(cls).items():
+        is_pythons_own = name.startswith("__") and type(member) is not FunctionType  # Such as `__doc__`.
+        if name != "__init__" and not is_pythons_own:
+            yield name, member
 
 
 def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -122,9 +132,9 @@ def names_in(function: FunctionType) -> set[str]:
     return _words_in(function.__code__).names
 
 
-def _methods_to_read(value: Any) -> list[FunctionType]:
-    """Return the user's methods of `value`. A policy may refer to an env, whose methods say nothing of the policy."""
-    return [] if isinstance(value, EnvBase | type) else methods_of(type(value))
+def strings_in(function: FunctionType) -> list[str]:
+    """Return the string constants that `function` uses for more than a comparison."""
+    return _words_in(function.__code__).strings
 
 
 def _is_mps_tensor_or_name(value: Any) -> bool:
@@ -150,7 +160,7 @@ class _Words(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _words_in(code: CodeType) -> _Words:
     loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    words = _Words(loaded, set(code.co_names), _strings_in(code))
+    words = _Words(loaded, set(code.co_names), _uncompared_strings(code))
     for constant in code.co_consts:
         if type(constant) is CodeType:
             nested = _words_in(constant)
@@ -160,7 +170,7 @@ def _words_in(code: CodeType) -> _Words:
     return words
 
 
-def _strings_in(code: CodeType) -> list[str]:
+def _uncompared_strings(code: CodeType) -> list[str]:
     """Return the string constants of `code`, except those that are only compared, as in `x.device.type == "mps"`."""
     used = []
     operands = []  # The constants that have been loaded for the next instruction that isn't a load.

@@ -47,9 +47,10 @@ COLLECTIONS = frozenset({*_MAPPINGS, *_SEQUENCES})
 _CODE = (type, Enum, types.ModuleType, types.FunctionType, types.GeneratorType, types.FrameType)
 _OPAQUE = (*_CODE, logging.Logger, EnvBase, BaseCollector, ReplayBuffer, torch.optim.Optimizer)
 
-# A tensordict's `_cache` has results that go stale when its entries change, so `set_entries` drops it. The other two
-# attributes tie a tensordict to its place in the program, so they are neither read nor replaced.
+# A tensordict caches results that go stale when its entries change. `entries` omits that cache, and so
+# `set_entries` deletes it.
 _TENSORDICT_CACHE = "_cache"
+# These record a tensordict's last operation and its locked parents. `entries` omits them, and `set_entries` keeps them.
 _TENSORDICT_BOOKKEEPING = ("_last_op", "__lock_parents_weakrefs")
 
 _IMMUTABLE_TYPE_FLAG = 1 << 8  # CPython sets `Py_TPFLAGS_IMMUTABLETYPE` on types that are written in C.
@@ -57,7 +58,7 @@ _IMMUTABLE_TYPE_FLAG = 1 << 8  # CPython sets `Py_TPFLAGS_IMMUTABLETYPE` on type
 _cached_by_type: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(maxsize=1024)
 
 Children = Iterable[tuple[Any, Any]]
-"""Objects that another object leads to, each as a pair of its name there and itself."""
+"""Objects that another object leads to, each as a pair `(name, child)`. The name is `None` if there is none."""
 
 
 class Visit(NamedTuple):
@@ -104,8 +105,9 @@ def _children(value: Any) -> Children:
     if is_container(value):
         found = entries(value)
         elements = found.pop(ELEMENTS, ())
-        keys = [(None, name[0]) for name in found if type(name) is tuple and type(name[0]) not in ATOMS]
-        return [*found.items(), *enumerate(elements), *keys]
+        dict_keys = [name[0] for name in found if type(name) is tuple]  # A key may be an object, such as a tensor.
+        unnamed = [(None, key) for key in dict_keys if type(key) not in ATOMS]
+        return [*found.items(), *enumerate(elements), *unnamed]
     if isinstance(value, _OPAQUE):
         return ()
     if isinstance(value, Tensor):
@@ -119,7 +121,7 @@ def _children(value: Any) -> Children:
     if isinstance(value, functools.partial):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if isinstance(value, weakref.ref):
-        # Recurrent layers refer to their weights in this way, and hooks to their modules and tables.
+        # An LSTM has weak references to its weights. A hook has them to its module, and to the dict that lists it.
         return [(None, value())] if isinstance(value(), Tensor | nn.Module | dict) else ()
     return [(None, child) for child in gc.get_referents(value)]  # This works for any type that is written in C.
 

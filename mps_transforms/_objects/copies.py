@@ -3,8 +3,10 @@
 | For | Made by | Shared with the original |
 | --- | --- | --- |
 | A worker process | `Sender` and `Receiver` | Nothing |
-| A thread, which may not use the device | `ThreadCopy` | Whatever leads to no module and not to the device |
-| The export | `copy_for_the_cpu` | The same, except that every tensor is copied |
+| A thread, which must not use the device | `ThreadCopy` | Plain data, such as a log, a lock or a CPU tensor |
+| `export_policy` | `copy_for_the_cpu` | Plain data other than tensors |
+
+*Plain data* contains no module, no parameter, and nothing that is on the device or names it.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ from .._transfer.devices import CPU, device_of, is_accelerator, is_on_device
 from .._transfer.users_code import is_users, module_of
 from .code import code_mentions_mps, globals_of, through_code
 from .contents import Children, is_network, leads_to, walk
-from .mirror import Copy, Source
+from .mirror import CannotCopy, Copy, Source
 from .pickling import cannot_send
 
 
@@ -49,8 +51,8 @@ def is_compiled_for_the_device(value: Any) -> bool:
 class ThreadCopy:
     """The policy for a thread that acts while the program trains.
 
-    If the policy contains the action spec of `env` on any device, the copy gets the spec of `env` itself. The copy then
-    sees the mask of legal actions that `env` writes at each step.
+    A policy may contain a clone of the action spec of `env`, such as one on the device. The thread's copy gets the
+    env's own spec in the place of that clone, and so sees the mask of legal actions that `env` writes at each step.
     """
 
     def __init__(self, env: EnvBase | None = None) -> None:
@@ -70,14 +72,14 @@ class ThreadCopy:
 
 
 def _can_be_shared(value: Any, copied_tensors: type) -> bool:
-    """Tell whether `value` leads to no module, not to the device, and to no instance of `copied_tensors`."""
+    """Tell whether `value` is plain data, and contains no instance of the class `copied_tensors` either."""
     if is_compiled_for_the_device(value):
-        raise ValueError(
+        raise CannotCopy(
             "A compiled or scripted module on the device can't be copied to the CPU. Pass the plain module instead, "
             "and compile_policy=True if a collector is to compile it."
         )
     if isinstance(value, torch._dynamo.OptimizedModule | torch.jit.ScriptModule):
-        return True
+        return True  # A compiled module can't be copied, and one on the CPU works for the copy as it is.
 
     def must_be_copied(part: Any) -> bool:
         return is_network(part) or isinstance(part, copied_tensors) or _is_device_tensor_or_name(part)
@@ -124,7 +126,6 @@ class Sender:
                 first_value = self._first_values.setdefault(name, value)
                 if value != first_value or name in self._sent_globals:
                     self._sent_globals[name] = value
-        # Plain tuples can be compared between snapshots, whereas a named tuple would be pickled with a new key.
         sent_globals = tuple((*name, value) for name, value in self._sent_globals.items())
         try:
             return pickle.dumps(self._source.snapshot((policy, sent_globals)))
@@ -160,7 +161,8 @@ def _imported_globals(policy: Any) -> Iterator[tuple[GlobalName, Any]]:
     """Yield what the code of `policy` may read from the modules and classes that a worker imports for itself."""
     classes: set[type] = set()
     for visit in walk(policy, also=through_code):
-        classes.update(type(visit.value).__mro__)
+        if isinstance(visit.value, type):
+            classes.add(visit.value)
         if type(visit.value) is not FunctionType or not is_users(visit.value):
             continue
         function = visit.value

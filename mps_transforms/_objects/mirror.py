@@ -1,4 +1,4 @@
-"""A mirror keeps a CPU copy of an object, such as a policy, current. Workers, threads and the export act with it.
+"""A mirror is an up-to-date CPU copy of an object, such as a policy. Worker processes and threads act with one.
 
 A `Source` takes snapshots of the original, and a `Copy` applies them, in the same process or in another:
 
@@ -40,6 +40,10 @@ from .pickling import CPUPickler, dumps, loads_with_references
 from .storages import Layout, bytes_of, download_bytes, is_dense, layout_of, view_of
 
 _new_keys = itertools.count()
+
+
+class CannotCopy(ValueError):
+    """A `shares` function raises this for an object that can be neither shared nor copied."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +137,7 @@ class _Reader:
         self.known: dict[int, tuple[Any, int]] = {}
         self._known_before = known_before
         self._shares = shares
+        self._is_for_another_process = shares is None
         self._substitutes = substitutes
         self._refs: dict[int, Ref] = {}  # By id, the objects that have a part already.
 
@@ -158,7 +163,8 @@ class _Reader:
     def needs_own_part(self, value: Any) -> bool:
         """Tell whether `value`, which lies inside a pickled object, gets a part of its own.
 
-        A plain list or dict there may be a temporary that `__reduce__` has made, whose key would be new each time.
+        A plain list or dict there gets none, because `__reduce__` may have made it just for this pickle. It would get a
+        new key in each snapshot, so the pickle would seem to change, and the copy would lose its own state.
         """
         if type(value) in contents.ATOMS or type(value) in (tuple, torch.device):
             return False
@@ -205,16 +211,18 @@ class _Reader:
     def _add_container(self, container: Any, entries: dict[Any, Any]) -> Ref:
         ref = self._new_ref(container, self._key_of(container))
         if isinstance(container, nn.Module):
-            # Even an empty table is never shared, or a buffer that the copy registers would appear in the original.
+            # Give the module's dicts of parameters, buffers and submodules their parts now, before `encode` could
+            # share an empty one. A buffer that the copy registers would otherwise appear in the original too.
             for name in contents.MODULE_TABLES:
                 table = entries.get(name)
                 if type(table) is dict and id(table) not in self._refs:
                     self._add_container(table, contents.entries(table))
+        is_from_getstate = self._is_for_another_process and _has_getstate(container)
         self.snapshot.parts[ref.key] = ContainerPart(
             cls=self.encode(type(container)),
             entries=self._encode_entries(entries),
             maxlen=container.maxlen if isinstance(container, deque) else None,
-            uses_setstate=self._shares is None and _has_getstate(container) and hasattr(container, "__setstate__"),
+            uses_setstate=is_from_getstate and hasattr(container, "__setstate__"),
         )
         return ref
 
@@ -224,21 +232,23 @@ class _Reader:
         base = contents.builtin_base(cls)
         if base is None:
             return None
-        if self._shares is not None or cls is base:
+        if cls is base or not self._is_for_another_process:
             return contents.entries(value)
+        # For another process, respect how the class wants to be pickled. It may leave out a lock or an open file.
         has_own_reduce = cls.__reduce_ex__ is not base.__reduce_ex__ or cls.__reduce__ is not base.__reduce__
         if has_own_reduce or cls in cloudpickle.Pickler.dispatch_table:
             return None
         if not _has_getstate(value):
             return contents.entries(value)
         state = value.__getstate__()
-        return state if base is object and type(state) is dict else None
+        is_dict_of_attributes = base is object and type(state) is dict
+        return state if is_dict_of_attributes else None
 
     def _add_pickled(self, value: Any) -> Ref:
         try:
             data = self._pickle(value)
-        except (TypeError, ValueError):
-            if self._shares is None:
+        except (TypeError, ValueError) as error:
+            if self._is_for_another_process or isinstance(error, CannotCopy):
                 raise
             return self._add_shared(value)  # Python can't copy it, but a copy in this process can use it.
         ref = self._new_ref(value, (self._key_of(value), hash(data)))
@@ -247,11 +257,12 @@ class _Reader:
 
     def _pickle(self, value: Any) -> bytes:
         if isinstance(value, type):  # A class can't refer to parts, since it is needed to make them.
-            return dumps(value, "policy", by_value=True)
+            return dumps(value, "policy", comparable=True)
+        # Encoding an object first gives it a part, so that the pickle below refers to that part and doesn't contain it.
         if isinstance(value, functools.partial):
-            self.encode(value.keywords)  # With a part of its own, a `device="mps"` in that dict becomes "cpu".
+            self.encode(value.keywords)  # In a container's part, `device="mps"` becomes `device="cpu"`.
         elif type(value) is weakref.ref:
-            self.encode(value())  # A referent that existed only inside this pickle would die as soon as it is loaded.
+            self.encode(value())  # A referent that existed only inside the pickle would die as soon as it is loaded.
         file = io.BytesIO()
         _PartPickler(file, self, value).dump(value)
         return file.getvalue()
@@ -280,8 +291,9 @@ class _PartPickler(CPUPickler):
 def _has_getstate(value: Any) -> bool:
     """Tell whether `value` has a `__getstate__` of its own that a mirror can use.
 
-    A `TensorDictModule` would pickle its function separately, and a hook's handle fails once its module is gone.
-    A tensordict accepts a state only once, and a parametrised module refuses to give its state.
+    That of a `TensorDictModule` pickles the wrapped function by itself, which would duplicate a network in its closure.
+    That of a hook's handle fails once the hooked module is gone, and that of a parametrised module always fails.
+    A tensordict's `__setstate__` works only on a new object, and so can't update one.
     """
     unusable = (object.__getstate__, TensorDictModule.__getstate__, RemovableHandle.__getstate__)
     if type(value).__getstate__ in unusable or is_tensor_collection(value):
@@ -343,8 +355,11 @@ class Copy:
         elif isinstance(part, PickledPart):
             if before is None:
                 loaded = loads_with_references(part.data, self._object)
-                self._objects.setdefault(key, loaded)  # In a cycle, loading has already made an object for this key.
-        elif part != before or list(part.entries) != list(before.entries):  # A `Sequential` runs in that order.
+                # If the pickle refers to a container that refers back to it, then filling that container has loaded
+                # the pickle a second time. The container has that second object, so keep it.
+                self._objects.setdefault(key, loaded)
+        elif part != before or list(part.entries) != list(before.entries):
+            # The order of entries is compared too, because it decides the order of the layers in a `Sequential`.
             if isinstance(part, TensorPart):
                 self._update_tensor(key, part, before)
             else:

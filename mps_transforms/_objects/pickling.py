@@ -19,10 +19,13 @@ from .._transfer.tensors import move
 from .storages import is_dense
 
 
-def dumps(value: Any, what: str, by_value: bool = False) -> bytes:
-    """Pickle `value`, which an error calls `what`. With `by_value`, equal values give equal bytes."""
+def dumps(value: Any, what: str, comparable: bool = False) -> bytes:
+    """Pickle `value`, or raise an error that refers to it as "the `what`".
+
+    With `comparable`, equal values give equal bytes, so that comparing two pickles shows whether a value has changed.
+    """
     file = io.BytesIO()
-    pickler = _ValuePickler(file) if by_value else CPUPickler(file)
+    pickler = _ComparablePickler(file) if comparable else CPUPickler(file)
     try:
         pickler.dump(value)
     except Exception as error:
@@ -31,7 +34,7 @@ def dumps(value: Any, what: str, by_value: bool = False) -> bytes:
 
 
 def cannot_send(what: str, error: Exception) -> ValueError:
-    """Return the error for an object, called `what`, whose pickling has raised `error`."""
+    """Return the error that tells the user that pickling the `what` has raised `error`."""
     return ValueError(
         f"The {what} can't be sent to a worker: {error}. Keep open files and locks out of it, or leave them out "
         "in its __getstate__; give make_collector a function that builds the env; or use no workers."
@@ -76,7 +79,7 @@ class CPUPickler(cloudpickle.Pickler):
         # A parameter is pickled as a wrapper around a plain tensor, and that tensor then comes here too.
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and is_on_device(value):
             (on_cpu,) = move([value.detach()], CPU)
-            return torch.clone, (on_cpu,)
+            return torch.clone, (on_cpu,)  # A reducer must name a function, which unpickling then calls.
         if isinstance(value, torch.device) and is_accelerator(value):
             return torch.device, ("cpu",)
         if isinstance(value, torch.Generator):
@@ -91,15 +94,15 @@ def _generator_with_state(state: Any) -> torch.Generator:
     return torch.Generator().set_state(torch.tensor(state))
 
 
-class _ValuePickler(CPUPickler):
+class _ComparablePickler(CPUPickler):
     """Gives equal bytes for equal values. PyTorch's own pickle of a tensor has the tensor's address in it."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.is_cpu and is_dense(value) and value.dtype != torch.bfloat16:
             return torch.from_numpy, (value.numpy(force=True),)
         if isinstance(value, nn.Module) and is_parametrized(value):
-            # PyTorch makes a class for each parametrised module, and refuses to pickle the module. That class refers
-            # to the module only to take its id, so any object can stand in when the class is pickled.
+            # The mirror pickles classes with this pickler. PyTorch generates a class for each parametrised module,
+            # whose code refers to that module only to take its id. The module can't be pickled, so replace it.
             return object, ()
         return super().reducer_override(value)
 

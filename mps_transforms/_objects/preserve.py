@@ -1,7 +1,7 @@
 """Restoring the user's objects after a trial run, and naming the objects that they contain.
 
-`diagnose` and `export_policy` run the user's policy and transforms to see what they do. The blocks here undo the
-effects of such a run on weights, counters, statistics and random generators.
+`diagnose` and `export_policy` run the user's policy and transforms to see what they do. The context managers here
+undo the effects of such a run on weights, counters, statistics and random generators.
 """
 
 from __future__ import annotations
@@ -53,12 +53,15 @@ def preserved(*roots: Any) -> Iterator[None]:
                 undo.callback(setattr, node, "__class__", type(node))
                 undo.callback(setattr, node, "data", node.data)
             elif isinstance(node, Tensor):
+                undo.callback(setattr, node, "data", node.data)
                 undo.callback(_restore_values, node.data, node.detach().clone())
             elif isinstance(node, np.ndarray) and node.flags.writeable:
                 undo.callback(np.copyto, node, node.copy())
             elif isinstance(node, np.random.Generator):
                 undo.callback(setattr, node.bit_generator, "state", node.bit_generator.state)
-            elif isinstance(node, torch.Generator):
+            elif isinstance(node, random.Random):
+                undo.callback(node.setstate, node.getstate())
+            elif isinstance(node, np.random.RandomState) or isinstance(node, torch.Generator):
                 undo.callback(node.set_state, node.get_state())
             elif isinstance(node, Synchronized):
                 undo.callback(setattr, node, "value", node.value)
@@ -76,7 +79,7 @@ def preserved_env(env: EnvBase) -> Iterator[None]:
             undo.callback(wrapper.empty_cache)
             undo.enter_context(preserved(wrapper.transform))
         if isinstance(env, BatchedEnvBase):
-            if env.is_closed:
+            if env.is_closed:  # Asking for its state, below, starts its sub-envs.
                 undo.callback(close, env)
             undo.callback(_restore_sub_envs, env, copy.deepcopy(env.state_dict()))
         elif _upstream.wraps_a_library(type(env)):
@@ -115,9 +118,7 @@ def _networks_in_code(value: Any) -> Children:
                 yield _Variable(name), variable
     elif isinstance(value, nn.Module):
         for method in methods_of(type(value)):
-            for name, variable in variables_of(method):
-                if isinstance(variable, nn.Module | Tensor):
-                    yield _Variable(name), variable
+            yield from _networks_in_code(method)
 
 
 class _Variable(str):
@@ -154,8 +155,11 @@ def _restore_sub_envs(env: BatchedEnvBase, saved: dict[str, Any]) -> None:
 
 
 def _restore_values(data: Tensor, saved: Tensor) -> None:
-    """Write `saved` into `data`, a tensor's `.data`. A graph that awaits its backward pass then stays valid."""
-    # PyTorch raises a RuntimeError for a sparse or an expanded tensor.
+    """Write `saved` into `data`, which is a tensor's `.data`.
+
+    That leaves the tensor's version alone, so a graph that awaits its backward pass stays valid.
+    """
+    # This fails for a sparse or an expanded tensor. A trial run could hardly have written to such a tensor either.
     with contextlib.suppress(RuntimeError), torch.inference_mode(data.is_inference()):
         if not data.equal(saved):
             data.copy_(saved)

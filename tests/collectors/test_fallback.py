@@ -1,5 +1,7 @@
 """A policy that can't move to the CPU acts on the device, and gives the numbers of stock TorchRL."""
 
+import argparse
+
 import gymnasium
 import numpy as np
 import pytest
@@ -24,6 +26,20 @@ def closes_over_a_tensor():
 
 def names_the_device():
     return acting(lambda observation: observation[..., :1] + torch.ones(1, device=DEVICE)), []
+
+
+def reads_the_device_from_its_class():
+    class Configured(nn.Module):
+        where = DEVICE
+
+        @property
+        def one(self):
+            return torch.ones(1, device=self.where)
+
+        def forward(self, observation):
+            return observation[..., :1] + self.one
+
+    return acting(Configured()), []
 
 
 def is_compiled():
@@ -53,7 +69,14 @@ def shares_its_network_with_the_env():
     return acting(net), [Bonus()]
 
 
-ODD = [closes_over_a_tensor, names_the_device, is_compiled, has_the_device_in_a_tuple, shares_its_network_with_the_env]
+ODD = [
+    closes_over_a_tensor,
+    names_the_device,
+    reads_the_device_from_its_class,
+    is_compiled,
+    has_the_device_in_a_tuple,
+    shares_its_network_with_the_env,
+]
 
 
 @pytest.mark.parametrize("make", ODD)
@@ -74,12 +97,14 @@ def test_it_is_refused_if_it_is_told_to_act_on_the_cpu(make):
         make_collector(ready("Pendulum-v1", *transforms), policy, act_on="cpu", frames_per_batch=4).next()
 
 
-def test_a_closure_over_the_policys_own_network_still_waits_once(caplog):
+def test_a_closure_over_the_policys_own_network_or_over_settings_still_waits_once(caplog):
+    settings = argparse.Namespace(gain=2.0, device=str(DEVICE))
+
     class Closing(nn.Module):
         def __init__(self):
             super().__init__()
             self.net = net = nn.Linear(3, 1, device=DEVICE)
-            self.act = lambda observation: net(observation)
+            self.act = lambda observation: net(observation) * settings.gain
 
         def forward(self, observation):
             return self.act(observation)

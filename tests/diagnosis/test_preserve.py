@@ -144,3 +144,17 @@ def test_a_counter_in_shared_memory():
     env = mps_ready(Noise(), TrajCounter(), device=DEVICE)
     assert found(env) == []
     assert env.reset()["traj_count"].item() == 0
+
+
+def test_a_policys_own_generators_and_a_tensor_whose_data_it_replaces():
+    def act(self, x):
+        self.total.data = self.total + self.python.random() + self.numpy.rand()
+        return x
+
+    state = {"python": random.Random(0), "numpy": np.random.RandomState(0), "total": torch.zeros(1)}
+    found(mps_ready(Noise(), device=DEVICE), actor(Apply(act, **state)))
+    assert state["total"].item() == 0
+    assert (state["python"].random(), state["numpy"].rand()) == (
+        random.Random(0).random(),
+        np.random.RandomState(0).rand(),
+    )
