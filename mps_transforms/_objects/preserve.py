@@ -61,8 +61,9 @@ def preserved(*roots: Any) -> Iterator[None]:
                 undo.callback(setattr, node.bit_generator, "state", node.bit_generator.state)
             elif isinstance(node, random.Random):
                 undo.callback(node.setstate, node.getstate())
-            elif isinstance(node, np.random.RandomState) or isinstance(node, torch.Generator):
-                undo.callback(node.set_state, node.get_state())
+            elif isinstance(node, np.random.RandomState | torch.Generator):
+                generator: Any = node
+                undo.callback(generator.set_state, generator.get_state())
             elif isinstance(node, Synchronized):
                 undo.callback(setattr, node, "value", node.value)
             elif is_container(node):

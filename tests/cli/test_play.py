@@ -75,7 +75,6 @@ def test_what_cannot_be_recorded_is_one_line_and_leaves_no_file(
 
 @pytest.mark.parametrize("name", ["policy.pt2", "policy.onnx"])
 def test_an_export_takes_the_action_that_is_played(trained, name, monkeypatch):
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")  # By default ONNX Runtime reports its use to Microsoft.
     import onnxruntime
 
     assert main(["play", trained[0], "--export", name]) == 0
