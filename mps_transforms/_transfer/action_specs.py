@@ -1,13 +1,15 @@
-"""One mask and one pair of bounds for all the copies of a simulator's action spec.
+"""Keeps the mask and the bounds equal in all copies of an env's action spec. Envs and collectors call `sync` for that.
 
-Every wrapper of an env has a copy of its spec, on the CPU or on the device, and a policy may hold any of them. The
-simulator, an `ActionMask` or the user may write to any, and what was written last holds for all.
+The *simulator* is the env under all `TransformedEnv` wrappers. Each wrapper copies its action spec, on the CPU or on
+the GPU (the *device*), and a policy may keep any of those copies. The simulator, an `ActionMask` or the user may write
+to any copy, and the last write wins. A *leaf* is the spec of one action, and its *limits* are its `mask`, or its `low`
+and `high`. To *download* is to copy to the CPU, which is slow because it waits for the device.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from tensordict import NestedKey
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from torchrl.data import Bounded, Categorical, Composite, OneHot, TensorSpec
+from torchrl.data.tensor_specs import ContinuousBox
 from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 from torchrl.modules import RandomPolicy
 
@@ -22,97 +25,106 @@ from .. import _upstream
 from .._changes import Watch
 from .devices import CPU
 from .layers import layers
-from .tensors import conform, move, narrow
+from .tensors import conform, narrow
 
 Label = tuple[NestedKey, bool]
-"""An action's key, and whether an `ActionMask` writes its mask. The layers under that transform don't get the mask."""
+"""An action's key, and whether an `ActionMask` masks it. The flag keeps that mask from the envs under the transform."""
 
-_sources = WeakTensorKeyDictionary()
-_of_simulator: weakref.WeakKeyDictionary[EnvBase, SyncedSpecs] = weakref.WeakKeyDictionary()
+_synced_specs_by_simulator: weakref.WeakKeyDictionary[EnvBase, SyncedSpecs] = weakref.WeakKeyDictionary()
+_cpu_bounds = WeakTensorKeyDictionary()  # Maps a bound on the device to its version when made, and its CPU original.
 
 
 def synced_specs_of(env: EnvBase) -> SyncedSpecs:
-    """Those of the simulator under `env`, with the specs that each layer of `env` has now."""
-    if isinstance(env, TransformedEnv):
-        twins = synced_specs_of(env.base_env)
-    else:
-        twins = _of_simulator.get(env) or _of_simulator.setdefault(env, SyncedSpecs())
-    twins.add(labelled_leaves(env, env.full_action_spec), is_simulators=not isinstance(env, TransformedEnv))
-    return twins
-
-
-def remember_cpu_bounds(leaf: TensorSpec, copy: TensorSpec) -> None:
-    """Remember that `copy` has the bounds of `leaf`, which is on the CPU, so that they needn't be downloaded."""
-    if isinstance(leaf, Bounded) and leaf.device in (CPU, None) and copy.device not in (CPU, None):
-        for name, held in _upstream.limits_of(copy):
-            _sources[held] = _version(held), getattr(leaf, name)
+    """Return the `SyncedSpecs` of the simulator under `env`, after adding the present spec of each wrapper."""
+    is_simulator = not isinstance(env, TransformedEnv)
+    if is_simulator and env not in _synced_specs_by_simulator:
+        _synced_specs_by_simulator[env] = SyncedSpecs()
+    synced_specs = _synced_specs_by_simulator[env] if is_simulator else synced_specs_of(env.base_env)
+    synced_specs.add(labelled_leaves(env, env.full_action_spec), from_simulator=is_simulator)
+    return synced_specs
 
 
 def link_action_specs(env: EnvBase) -> None:
-    """Take in the specs that the layers of `env` have made, and make none: a stack may not be ready for that yet."""
+    """Register the action specs that `env` has built so far. Building more would fail on an uninitialised transform."""
     while isinstance(env, TransformedEnv) and not _upstream.has_input_spec(env):
         env = env.base_env
     synced_specs_of(env)
 
 
 def labelled_leaves(env: EnvBase, spec: Composite) -> list[tuple[Label, TensorSpec]]:
-    """The leaves of `spec`, which is an action spec of `env`, that can have a mask or bounds."""
-    transforms = (each for wrapper in layers(env)[:-1] for each in wrapper.transform.modules())
-    masked = {each.in_keys[0] for each in transforms if isinstance(each, ActionMask)}
-    leaves = spec.items(True, True)
+    """List the leaves of `spec`, an action spec of `env`, that can have limits."""
+    masked: set[NestedKey] = set()
+    for wrapper in layers(env)[:-1]:  # The last layer is the simulator. An `ActionMask`'s first key is the action's.
+        masked.update(each.in_keys[0] for each in wrapper.transform.modules() if isinstance(each, ActionMask))
+    leaves = spec.items(include_nested=True, leaves_only=True)
     return [((key, key in masked), leaf) for key, leaf in leaves if isinstance(leaf, Bounded | Categorical | OneHot)]
 
 
+def remember_cpu_bounds(leaf: TensorSpec, copy: TensorSpec) -> None:
+    """Record that `copy`, on the device, has the bounds of `leaf`, on the CPU, so that they needn't be downloaded."""
+    if isinstance(leaf, Bounded) and _is_on_cpu(leaf) and not _is_on_cpu(copy):
+        for name, bound in _limit_tensors(copy).items():
+            _cpu_bounds[bound] = (_version(bound), getattr(leaf, name))
+
+
 class SyncedSpecs:
-    """The copies of each action's spec. A transform that changes an action starts another group of them."""
+    """All known copies of one simulator's action leaves, in groups whose limits are kept equal.
+
+    A transform that changes an action's shape or bounds, such as `ActionScaling`, starts a separate group.
+    """
 
     def __init__(self) -> None:
         self._groups: list[_Group] = []
-        self._joins = 0
+        self._additions = 0  # Lets `step_sync` notice a new leaf.
 
-    def add(self, leaves: Iterable[tuple[Label, TensorSpec]], is_simulators: bool = False) -> None:
-        """Take in the leaves of an env's spec. A simulator's may stand in the place of an earlier one."""
+    def add(self, leaves: Iterable[tuple[Label, TensorSpec]], from_simulator: bool = False) -> None:
+        """Register an env's leaves. A simulator's new leaf replaces its old spec, so its limits count as a write."""
         for label, leaf in leaves:
-            if not any(group.member(leaf) for group in self._groups):
-                self._joins += 1
-                groups = (each for each in self._groups if each.fits(label, leaf, any_bounds=is_simulators))
-                if (group := next(groups, None)) is None:
-                    self._groups.append(_Group(label, leaf))
-                else:
-                    group.join(leaf, writes=is_simulators)
+            if any(group.contains(leaf) for group in self._groups):
+                continue
+            self._additions += 1
+            for group in self._groups:
+                if group.matches(label, leaf, ignore_bounds=from_simulator):
+                    group.add(leaf, is_write=from_simulator)
+                    break
+            else:
+                self._groups.append(_Group(label, leaf))
 
     def add_copies(self, leaves: Iterable[tuple[Label, TensorSpec]]) -> None:
-        """Take in copies that were made elsewhere, where they fit."""
+        """Register leaves that belong to no env, such as a policy's. A leaf that matches no group is ignored."""
         for label, leaf in leaves:
-            if group := next((each for each in self._groups if each.member(leaf) or each.fits(label, leaf)), None):
-                self._joins += 1
-                group.join(leaf, writes=False)
+            for group in self._groups:
+                if group.contains(leaf) or group.matches(label, leaf):
+                    self._additions += 1
+                    group.add(leaf, is_write=False)
+                    break
 
     def add_copies_in(self, policy: Any, env: EnvBase) -> None:
-        """A `RandomPolicy` copies the spec that it is given."""
-        if isinstance(policy, RandomPolicy) and (spec := policy.action_spec) is not None:
-            self.add_copies(
-                labelled_leaves(env, spec if isinstance(spec, Composite) else Composite({policy.action_key: spec}))
-            )
+        """Register the spec of a `RandomPolicy`, which clones the spec that it is given. Other policies don't."""
+        if isinstance(policy, RandomPolicy) and policy.action_spec is not None:
+            spec = policy.action_spec
+            composite = spec if isinstance(spec, Composite) else Composite({policy.action_key: spec})
+            self.add_copies(labelled_leaves(env, composite))
 
     def leaves(self) -> list[tuple[Label, TensorSpec]]:
-        """All that have been taken in and are still in use."""
-        return [(group.label, leaf) for group in self._groups for _, leaf in group.living()]
+        """List the registered leaves that are still alive."""
+        return [(group.label, leaf) for group in self._groups for _, leaf in group.alive()]
 
     def copies_of(self, leaf: TensorSpec) -> list[TensorSpec]:
-        """`leaf` and its twins."""
-        return [copy for group in self._groups if group.member(leaf) for _, copy in group.living()]
+        """List the leaves in the group of `leaf`, including `leaf`."""
+        return [copy for group in self._groups if group.contains(leaf) for _, copy in group.alive()]
 
     def sync(self, on_device: bool = True, outranked: Container[int] = ()) -> None:
-        """Pass on what has been written since the last call: to the copies on the CPU, or `on_device` too.
+        """Spread the limits written since the last call. Without `on_device`, leaves on the device catch up later.
 
-        A write to a leaf whose id is in `outranked` counts only until another leaf has been written to.
+        `outranked` has the ids of low-priority leaves, such as those that a worker receives from its parent process.
+        A write to such a leaf is reverted if the group's last write was to a leaf of normal priority.
         """
         for group in self._groups:
             group.sync(on_device, outranked)
 
     def step_sync(self) -> Callable[[], None]:
-        """`sync` on the CPU, for each step of one batch. It is quick while nothing is written."""
+        """Return a `sync(on_device=False)` for each step of one batch, which is quick while nothing is written."""
         watch: Watch | None = None
 
         def sync() -> None:
@@ -123,117 +135,139 @@ class SyncedSpecs:
 
         return sync
 
-    def _watch(self) -> Watch:
-        """Watch for a new copy of a spec, and for a write to the mask or the bounds of any copy."""
-        leaves = [leaf for _, leaf in self.leaves()]
-        limits = [tensor for leaf in leaves for _, tensor in _upstream.limits_of(leaf)]
-        versioned = [tensor for tensor in limits if _version(tensor) is not None]
-        watch = Watch()
-        watch.add_objects([*leaves, *(leaf.space for leaf in leaves)])
-        watch.add_reading(lambda: (self._joins, [tensor._version for tensor in versioned]))  # type: ignore[union-attr]
-        return watch
-
     def mark_as_synced(self) -> None:
-        """Take all as it is for unchanged, because it has only moved to another device."""
+        """Treat all leaves as unwritten. Moving a policy replaces its leaves' tensors, which looks like a write."""
         for group in self._groups:
-            for member, leaf in group.living():
-                member.note(leaf)
+            for tracker, leaf in group.alive():
+                tracker.mark_as_seen(leaf)
 
-
-class _Member:
-    """A leaf, the tensors that it had when it was last seen, and the names of those that it has missed since."""
-
-    def __init__(self, leaf: TensorSpec) -> None:
-        self.leaf, self.missed = weakref.ref(leaf), set[str]()
-        self.note(leaf)
-
-    def note(self, leaf: TensorSpec) -> None:
-        self._seen = [(name, each, _version(each)) for name, each in _upstream.limits_of(leaf)]
-
-    def written(self, leaf: TensorSpec) -> list[str]:
-        pairs = zip(_upstream.limits_of(leaf), self._seen, strict=True)
-        return [name for (_, now), (name, seen, version) in pairs if now is not seen or _version(now) != version]
+    def _watch(self) -> Watch:
+        """Return a `Watch` that detects a new leaf, and any limit that is reassigned or edited in place."""
+        leaves = [leaf for _, leaf in self.leaves()]
+        versioned: list[Any] = []
+        for leaf in leaves:
+            versioned += [tensor for tensor in _limit_tensors(leaf).values() if _version(tensor) is not None]
+        watch = Watch()
+        watch.add_objects([*leaves, *(leaf.space for leaf in leaves)])  # Bounds are attributes of the `space`.
+        watch.add_reading(lambda: (self._additions, [tensor._version for tensor in versioned]))
+        return watch
 
 
 class _Group:
+    """The copies of one leaf, and the limits that all of them should have."""
+
     def __init__(self, label: Label, leaf: TensorSpec) -> None:
-        self.label, self._form, self._members = label, _form_of(leaf), [_Member(leaf)]
-        self._limits = _limits(leaf, [name for name, _ in _upstream.limits_of(leaf)])
-        self._first_bounds = _bounds_in(self._limits)
-        self._author: _Member | None = None
+        self.label = label
+        self._signature = _signature_of(leaf)
+        self._trackers = [_Tracker(leaf)]
+        self._limits = _limits_on_cpu(leaf, _limit_tensors(leaf).keys())
+        self._original_bounds = _comparable_bounds(self._limits)
+        self._last_writer: _Tracker | None = None
 
-    def living(self) -> Iterator[tuple[_Member, TensorSpec]]:
-        return ((member, leaf) for member in self._members if (leaf := member.leaf()) is not None)
+    def alive(self) -> list[tuple[_Tracker, TensorSpec]]:
+        """List each leaf that hasn't been garbage-collected, with its tracker."""
+        pairs = [(tracker, tracker.leaf_ref()) for tracker in self._trackers]
+        return [(tracker, leaf) for tracker, leaf in pairs if leaf is not None]
 
-    def member(self, leaf: TensorSpec) -> _Member | None:
-        return next((member for member in self._members if member.leaf() is leaf), None)
+    def contains(self, leaf: TensorSpec) -> bool:
+        return any(tracker.leaf_ref() is leaf for tracker in self._trackers)
 
-    def fits(self, label: Label, leaf: TensorSpec, any_bounds: bool = False) -> bool:
-        if (label, _form_of(leaf)) != (self.label, self._form):
+    def matches(self, label: Label, leaf: TensorSpec, ignore_bounds: bool = False) -> bool:
+        """Whether `leaf` is a copy of this group's leaves, made either before or after their bounds were edited."""
+        if label != self.label or _signature_of(leaf) != self._signature:
             return False
-        if any_bounds or not isinstance(leaf, Bounded):
+        if ignore_bounds or not isinstance(leaf, Bounded):
             return True
-        self.sync(on_device=False)
-        return _bounds_in(_limits(leaf, ["low", "high"])) in (self._first_bounds, _bounds_in(self._limits))
+        self.sync(on_device=False)  # `leaf` may have been copied after a write that `_limits` lacks.
+        bounds = _comparable_bounds(_limits_on_cpu(leaf, ["low", "high"]))
+        return bounds in (self._original_bounds, _comparable_bounds(self._limits))
 
-    def join(self, leaf: TensorSpec, writes: bool) -> None:
-        if self.member(leaf) is None:
-            self._members = [*(member for member, _ in self.living()), member := _Member(leaf)]
-            if writes or (self._limits.get("mask", ()) is None and leaf.mask is not None):
-                self._take(member, leaf, list(self._limits))
-            elif self._author is not None or self._limits.get("mask") is not None:
-                member.missed.update(self._limits)
+    def add(self, leaf: TensorSpec, is_write: bool) -> None:
+        """Add `leaf`. The group takes its limits if `is_write`, or if it brings a mask to a group that has none."""
+        if self.contains(leaf):
+            return
+        new_tracker = _Tracker(leaf)
+        self._trackers = [tracker for tracker, _ in self.alive()] + [new_tracker]
+        brings_mask = "mask" in self._limits and not self._has_mask() and leaf.mask is not None
+        if is_write or brings_mask:
+            self._accept_write(new_tracker, leaf, list(self._limits))
+        elif self._last_writer is not None or self._has_mask():  # TorchRL drops the mask when it copies a spec.
+            new_tracker.stale.update(self._limits)
 
     def sync(self, on_device: bool, outranked: Container[int] = ()) -> None:
-        living = list(self.living())
-        for member, leaf in living:
-            if (names := member.written(leaf)) and (leaf.device in (CPU, None) or not _upstream.background_job()):
-                if id(leaf) in outranked and self._author and id(self._author.leaf()) not in outranked:
-                    member.missed.update(names)
-                else:
-                    self._take(member, leaf, names)
-        for member, leaf in living:
-            if on_device and member is not self._author and self._is_shared_mask(leaf):
-                member.missed.add("mask")
-            if member.missed and (on_device or leaf.device in (CPU, None)):
-                for name in member.missed:
+        """Collect the writes to all leaves, then update the stale leaves. `SyncedSpecs.sync` has the arguments."""
+        alive = self.alive()
+        for tracker, leaf in alive:
+            written = tracker.written_names(leaf)
+            # Reading a write on the device needs a download, which TorchRL's background threads must not make.
+            if not written or (not _is_on_cpu(leaf) and _upstream.background_job()):
+                continue
+            writer_has_priority = self._last_writer is not None and id(self._last_writer.leaf_ref()) not in outranked
+            if id(leaf) in outranked and writer_has_priority:
+                tracker.stale.update(written)
+            else:
+                self._accept_write(tracker, leaf, written)
+        for tracker, leaf in alive:
+            # The CPU leaves share one mask tensor, and an edit to it through NumPy can't be detected. So a leaf on the
+            # device gets the mask again every time.
+            if on_device and tracker is not self._last_writer and self._has_mask() and not _is_on_cpu(leaf):
+                tracker.stale.add("mask")
+            if tracker.stale and (on_device or _is_on_cpu(leaf)):
+                for name in tracker.stale:
                     _set_limit(leaf, name, self._limits[name])
-                member.missed.clear()
-                member.note(leaf)
+                tracker.stale.clear()
+                tracker.mark_as_seen(leaf)
 
-    def _is_shared_mask(self, leaf: TensorSpec) -> bool:
-        """The copies on the CPU hold one tensor, which may be edited through NumPy. That leaves no trace."""
-        return self._limits.get("mask") is not None and leaf.device not in (CPU, None)
+    def _has_mask(self) -> bool:
+        return self._limits.get("mask") is not None
 
-    def _take(self, author: _Member, leaf: TensorSpec, names: list[str]) -> None:
-        self._limits |= _limits(leaf, names)
-        for member in self._members:
-            member.missed.update(names)
-        author.missed.difference_update(names)
-        author.note(leaf)
-        self._author = author
-
-
-def _form_of(leaf: TensorSpec) -> tuple[Any, ...]:
-    return (Bounded, leaf.shape) if isinstance(leaf, Bounded) else (type(leaf), leaf.shape, repr(leaf.space))
+    def _accept_write(self, writer: _Tracker, leaf: TensorSpec, names: list[str]) -> None:
+        """Make the limits `names` of `leaf`, which `writer` tracks, the group's, and mark them stale in all others."""
+        self._limits |= _limits_on_cpu(leaf, names)
+        for tracker in self._trackers:
+            tracker.stale.update(names)
+        writer.stale.difference_update(names)
+        writer.mark_as_seen(leaf)
+        self._last_writer = writer
 
 
-def _limits(leaf: TensorSpec, names: list[str]) -> dict[str, Tensor | None]:
-    """The values of `leaf` on the CPU. Only one that has been written on the device needs a download."""
-    values: dict[str, Tensor | None] = {}
-    for name, held in _upstream.limits_of(leaf):
-        if name in names:
-            version, source = _sources.get(held, (-1, None)) if held is not None else (None, None)
-            value = source if version == _version(held) else getattr(leaf, name).detach()
-            values[name] = value if value is None or value.is_cpu else move([value], CPU)[0]
-    return values
+class _Tracker:
+    """Detects writes to one leaf, without keeping the leaf alive."""
+
+    def __init__(self, leaf: TensorSpec) -> None:
+        self.leaf_ref = weakref.ref(leaf)
+        self.stale: set[str] = set()  # The names of the limits for which the group has a newer value.
+        self.mark_as_seen(leaf)
+
+    def mark_as_seen(self, leaf: TensorSpec) -> None:
+        self._seen = [(name, tensor, _version(tensor)) for name, tensor in _limit_tensors(leaf).items()]
+
+    def written_names(self, leaf: TensorSpec) -> list[str]:
+        """Name the limits that have been reassigned or edited in place since `mark_as_seen`."""
+        now = _limit_tensors(leaf)
+        return [name for name, seen, version in self._seen if now[name] is not seen or _version(seen) != version]
 
 
-def _bounds_in(limits: dict[str, Any]) -> list[Any]:
-    return [narrow(limits[name]).tolist() for name in ("low", "high") if name in limits]
+def _limit_tensors(leaf: Any) -> dict[str, Tensor | None]:
+    """Return the tensors that store the limits. The public `low` and `high` of a batched spec are new at each read."""
+    space = leaf.space
+    return {"low": space._low, "high": space._high} if type(space) is ContinuousBox else {"mask": leaf.mask}
+
+
+def _limits_on_cpu(leaf: TensorSpec, names: Collection[str]) -> dict[str, Tensor | None]:
+    """Return the limits `names` of `leaf` on the CPU. A bound whose CPU original is still valid isn't downloaded."""
+    limits: dict[str, Tensor | None] = dict.fromkeys(names)  # An absent mask stays `None`.
+    for name, tensor in _limit_tensors(leaf).items():
+        if name in names and tensor is not None:
+            version_when_made, value = _cpu_bounds.get(tensor, (None, None))
+            if value is None or version_when_made != _version(tensor):
+                value = getattr(leaf, name).detach()
+            limits[name] = conform(value, value.dtype, CPU)  # This is a `Tensor.to` that is safe on `mps`.
+    return limits
 
 
 def _set_limit(leaf: TensorSpec, name: str, value: Tensor | None) -> None:
+    """Give `leaf` a limit in its own dtype and on its own device. Bounds are cloned, whereas a mask is shared."""
     device = leaf.device or CPU
     if name == "mask":
         leaf.mask = None if value is None else conform(value, torch.bool, device)
@@ -241,5 +275,20 @@ def _set_limit(leaf: TensorSpec, name: str, value: Tensor | None) -> None:
         setattr(leaf.space, name, conform(value.clone(), leaf.dtype, device))
 
 
+def _signature_of(leaf: TensorSpec) -> tuple[Any, ...]:
+    """Return what all copies of `leaf` have in common. A discrete `space` shows its number of choices."""
+    return (Bounded, leaf.shape) if isinstance(leaf, Bounded) else (type(leaf), leaf.shape, repr(leaf.space))
+
+
+def _comparable_bounds(limits: dict[str, Any]) -> list[Any]:
+    """Return the bounds as lists. `narrow` rounds float64 to float32, so that they equal those of a copy on `mps`."""
+    return [narrow(limits[name]).tolist() for name in ("low", "high") if name in limits]
+
+
+def _is_on_cpu(leaf: TensorSpec) -> bool:
+    return leaf.device in (CPU, None)
+
+
 def _version(tensor: Tensor | None) -> int | None:
+    """Return PyTorch's count of in-place writes to `tensor`, or `None` for an absent mask or an inference tensor."""
     return None if tensor is None else _upstream.version(tensor)
