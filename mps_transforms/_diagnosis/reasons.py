@@ -1,6 +1,10 @@
-"""Why the switch takes an env, a collector or a replay buffer over. With no reason, the object stays stock.
+"""Decides whether the *switch*, the hooks that `install()` puts on TorchRL, takes over an env, a collector or a buffer.
 
-`reason_for` decides by classes, specs and what code names. It calls nothing of the user's, and changes nothing.
+To *take over* an object is to run it on the CPU and copy its data to `mps`, the *device*. With no `Reason` for that,
+the object stays *stock*: unmodified TorchRL. The hooks and `diagnose` ask `reason_for`, which runs none of the user's
+code and changes nothing. A *simulator* is the env under all transforms. An env that was taken over is an `EnvProxy`,
+which presents the data of a CPU env on the device. `is_users` tells the user's classes and functions from a library's.
+Code *mentions* `mps` if its constants, closure or globals lead to that device's name or to a tensor on it.
 """
 
 from __future__ import annotations
@@ -40,12 +44,14 @@ from .._transfer.tensors import MAX_ELEMENTS
 from .._transfer.trees import tensors_in
 from .._transfer.users_code import is_users
 
-_STEPPING = ("_step", "_reset", "read_", *METHODS_THAT_COLLECTORS_CALL)
+# How the names of an env's stepping methods start. `read_` covers `read_obs` and the like, in TorchRL's `GymLikeEnv`.
+_STEPPING_PREFIXES = ("_step", "_reset", "read_", *METHODS_THAT_COLLECTORS_CALL)
 
 
 class Reason(Enum):
-    """Each completes the sentence "It is taken over, because ..."."""
+    """Why an object is taken over. Each text follows "because". The groups are: env, collector, buffer, trainer."""
 
+    # Saved envs contain these four texts, so rewording one would break old pickles.
     WRAPPER = "it wraps another library's simulator"
     BATCH = "it is a batch of envs"
     FLOAT64 = "its specs hold float64"
@@ -68,7 +74,7 @@ class Reason(Enum):
 
 
 class Call(NamedTuple):
-    """The program constructs `cls`. An env's arguments may be positional; a collector's are all named."""
+    """The event that the program calls `cls(*args, **options)`. For a collector, all arguments are in `options`."""
 
     cls: type
     args: tuple[Any, ...]
@@ -76,13 +82,16 @@ class Call(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The program moves `env` to `mps`."""
+    """The event that the program moves `env` to `mps`."""
 
     env: EnvBase
 
 
 class Write(NamedTuple):
-    """`buffer` gets `data` by one of its methods or, with the method `"collector"`, is given to a collector."""
+    """The event that the program passes `data` to `method` of `buffer`.
+
+    `method="collector"` means that the buffer is given to a collector. `Write(buffer)` asks about its settings alone.
+    """
 
     buffer: ReplayBuffer
     data: Any = None
@@ -91,167 +100,200 @@ class Write(NamedTuple):
 
 
 def reason_for(event: Call | Move | Write) -> Reason | None:
-    """Why the switch steps in at `event`, or `None` if it leaves the object to TorchRL."""
+    """Return why the switch takes over the object of `event`, or `None` if the object stays stock."""
     if isinstance(event, Write):
-        return _for_a_buffer(event)
+        return _reason_for_buffer(event)
     if isinstance(event, Move):
-        return _for_a_move(event.env)
-    return _for_a_new_env(*event) if issubclass(event.cls, EnvBase) else _for_a_collector(event.cls, event.options)
+        return _reason_for_moved_env(event.env)
+    if issubclass(event.cls, EnvBase):
+        return _reason_for_new_env(event.cls, event.args, event.options)
+    return _reason_for_collector(event.cls, event.options)
 
 
 def asked_device(source: Any) -> torch.device | None:
-    """The device of an env, or of the one that an `EnvCreator` makes."""
+    """Return the device that the program gave to an env, or to an `EnvCreator`'s env. Anything else gives `None`."""
     if isinstance(source, EnvCreator):
+        # A proxy's metadata describes its CPU env, so the switch adds the proxy's own device as `asked_device`.
         return getattr(source.meta_data, "asked_device", source.meta_data.device)
     return source.device if isinstance(source, EnvBase) else None
 
 
 def asks_for_mps(options: dict[str, Any]) -> bool:
-    """Whether the arguments of a collector put anything on `mps`, as far as that shows without calling them."""
+    """Whether a collector's arguments put anything on `mps`, as far as that shows without calling its factories."""
     sources = as_list(options.get("create_env_fn"))
-    functions = [each for each in sources if not isinstance(each, EnvBase)]
+    devices = [asked_device(source) for source in sources]
+    for name in DEVICES:  # These are `device`, `env_device` and so on. Each may be a list, with an entry per worker.
+        devices += as_list(options.get(name))
+    env_factories = [source for source in sources if not isinstance(source, EnvBase)]
     return (
-        any(is_mps(each) for name in DEVICES for each in as_list(options.get(name)))
-        or any(map(is_mps, map(asked_device, sources)))
+        any(map(is_mps, devices))
         or has_mps_tensor(options.get("policy"))
-        or mentions_mps([functions, options.get("create_env_kwargs"), options.get("policy_factory")])
+        or mentions_mps([env_factories, options.get("create_env_kwargs"), options.get("policy_factory")])
     )
 
 
-def needs_the_device(code: Any) -> bool:
-    """Whether a policy or a transform must run on the device, because no copy of it on the CPU would do.
-
-    That is so if its code names the device, if it is compiled there, or if it is a transform with weights, which the
-    program may share with its learner, or with the user's tensors there.
-    """
-    if isinstance(code, Transform):
-        parts = [each.clone() for each in flatten(code)]
-        holds_more = any(has_mps_tensor(part) for part in parts if is_users(type(part)))
-        return next(code.parameters(), None) is not None or holds_more or code_mentions_mps(parts)
-    modules = code.modules() if isinstance(code, torch.nn.Module) else ()
-    return any(map(is_compiled_for_the_device, modules)) or code_mentions_mps(code)
+def needs_the_device(component: Any) -> bool:
+    """Whether a policy or a transform must run on the device, because it wouldn't work the same on the CPU."""
+    if not isinstance(component, Transform):
+        modules = component.modules() if isinstance(component, torch.nn.Module) else ()
+        return any(map(is_compiled_for_the_device, modules)) or code_mentions_mps(component)
+    if _has_parameters(component):  # The program may be training these weights on the device.
+        return True
+    transforms = _detached_transforms(component)
+    return any(has_mps_tensor(each) for each in transforms if is_users(type(each))) or code_mentions_mps(transforms)
 
 
-def _for_a_new_env(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> Reason | None:
+def _reason_for_new_env(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> Reason | None:
+    """Take over a batch or a wrapper such as `GymEnv`, unless the user's additions to it may compute on the device."""
     if not any(map(is_mps, (*args, *options.values()))):
         return None
     if issubclass(cls, BatchedEnvBase):
         return Reason.BATCH
     if not _upstream.wraps_a_library(cls) or has_mps_tensor([args, options]):
         return None
-    steps_itself = any(name.startswith(_STEPPING) for name in _own_members(cls))
-    computes = _own_code_names(cls, "torch", "to", "device") or code_mentions_mps(methods_of(cls))
-    return None if steps_itself or computes else Reason.WRAPPER
+    overrides_stepping = any(name.startswith(_STEPPING_PREFIXES) for name in _users_attributes(cls))
+    may_use_device = _users_code_uses(cls, {"torch", "to", "device"}) or code_mentions_mps(methods_of(cls))
+    return None if overrides_stepping or may_use_device else Reason.WRAPPER
 
 
-def _for_a_move(env: EnvBase) -> Reason | None:
+def _reason_for_moved_env(env: EnvBase) -> Reason | None:
+    """Take over an env that is moved to `mps`, unless it is written to compute there."""
     if isinstance(env, EnvProxy):
         return env.reason
     if isinstance(env, TransformedEnv):
-        return None if needs_the_device(env.transform) else _for_a_move(env.base_env)
+        return None if needs_the_device(env.transform) else _reason_for_moved_env(env.base_env)
     if isinstance(env, BatchedEnvBase):
+        # Sub-envs can stay on the device in a `SerialEnv`, but not in the worker processes of a `ParallelEnv`.
         return None if isinstance(env, SerialEnv) and has_members_on_the_device(env) else Reason.BATCH
-    own, is_a_network = vars(env), next(env.parameters(), None) is not None
-    if is_mps(env.device) or is_a_network or has_mps_tensor(own) or code_mentions_mps(methods_of(type(env))):
+    cls = type(env)
+    if is_mps(env.device) or _has_parameters(env) or has_mps_tensor(vars(env)) or code_mentions_mps(methods_of(cls)):
         return None
-    if wide_keys(env):
+    if wide_keys(env):  # These are the keys with float64 specs, which `mps` lacks.
         return Reason.FLOAT64
-    moves_itself = "to" in _own_members(type(env)) or next(env.buffers(), None) is not None
-    stays_behind = any(isinstance(value, Tensor) and value.ndim for value in own.values())
-    follows = _own_code_names(type(env), "device", but="__init__") and not stays_behind
-    return None if is_users(type(env)) and (moves_itself or follows) else Reason.MOVED
+    if not is_users(cls):
+        return Reason.MOVED
+    state_is_moved = "to" in _users_attributes(cls) or next(env.buffers(), None) is not None
+    # Code that reads `self.device` at each step adapts to a move, unless it also uses a plain tensor attribute, which
+    # `to` leaves on the CPU. A 0-dim tensor is harmless, since PyTorch combines it with tensors on any device.
+    has_cpu_state = any(isinstance(value, Tensor) and value.ndim > 0 for value in vars(env).values())
+    adapts_to_device = _users_code_uses(cls, {"device"}, skipped_method="__init__") and not has_cpu_state
+    return None if state_is_moved or adapts_to_device else Reason.MOVED
 
 
-def _for_a_collector(cls: type, options: dict[str, Any]) -> Reason | None:
+def _reason_for_collector(cls: type, options: dict[str, Any]) -> Reason | None:
+    """Take over a collector that uses `mps`, unless this package's collectors would lose some of its behaviour."""
     if not asks_for_mps(options):
         return None
     if issubclass(cls, Evaluator | AsyncBatchedCollector):
         return Reason.THREAD
-    envs = [each for each in as_list(options.get("create_env_fn")) if isinstance(each, EnvBase)]
-    simulators = [layers(cpu_env_of(env))[-1] for env in envs]
     if is_users(cls) or not supports_options(cls, options):
         return None
-    if any(
-        data_device_of(cpu_env_of(each)) != CPU
-        and (is_users(type(each)) or not computes_on_cpu_but_reports_device(each))
-        for each in simulators
-    ):
+    envs = [source for source in as_list(options.get("create_env_fn")) if isinstance(source, EnvBase)]
+    if any(map(_simulates_on_the_device, envs)):
         return None
-    if cls is not Collector:
+    if cls is not Collector:  # TorchRL's other collectors all have workers.
         return Reason.WORKERS
-    stored = options.get("storing_device") or options.get("device")
-    is_split = not stored and is_mps(envs[0].device) and str(options.get("policy_device")) == "cpu"
-    return None if is_split or _steps_on_the_device(envs[0]) else Reason.SIMULATOR
+    env = envs[0]  # The caller has already built the env of a single-process collector.
+    # A *split* batch has its observations on `mps` and its actions on the CPU, which only a stock collector gives.
+    has_batch_device = options.get("storing_device") or options.get("device")
+    batch_is_split = not has_batch_device and is_mps(env.device) and str(options.get("policy_device")) == "cpu"
+    return None if batch_is_split or _is_proxy_with_users_step(env) else Reason.SIMULATOR
 
 
-def _steps_on_the_device(env: EnvBase) -> bool:
-    """Whether the user's own `step` or `reset` expects data on the device."""
-    return isinstance(env, EnvProxy) and bool(
-        overridden_step_methods(type(env)) or METHODS_THAT_COLLECTORS_CALL & vars(env).keys()
-    )
+def _simulates_on_the_device(env: EnvBase) -> bool:
+    """Whether the simulator of `env` may compute on the device. A stock `GymEnv` only copies its results there."""
+    simulator = layers(cpu_env_of(env))[-1]
+    if data_device_of(cpu_env_of(simulator)) == CPU:
+        return False
+    return is_users(type(simulator)) or not computes_on_cpu_but_reports_device(simulator)
 
 
-def _for_a_buffer(write: Write) -> Reason | None:
-    buffer, comes_from_mps = write.buffer, write.comes_from_mps
+def _is_proxy_with_users_step(env: EnvBase) -> bool:
+    """Whether `env` is a proxy whose `step`, `reset` or the like is the user's, and so expects data on the device."""
+    is_patched = not METHODS_THAT_COLLECTORS_CALL.isdisjoint(vars(env))  # As by `env.step = ...`.
+    return isinstance(env, EnvProxy) and (is_patched or bool(overridden_step_methods(type(env))))
+
+
+def _reason_for_buffer(write: Write) -> Reason | None:
+    """Take over a buffer in this process that uses `mps` in a way that fails, such as from a second thread."""
+    buffer = write.buffer
     if not is_local(buffer):
         return None
-    transforms = [each.clone() for each in flatten(buffer.transform)]
-    is_on_mps = is_mps(stored_on(buffer)) or (comes_from_mps and stores_on_datas_device(buffer))
-    if not (is_on_mps or comes_from_mps or mentions_mps(transforms)):
+    transforms = _detached_transforms(buffer.transform)
+    takes_datas_device = stores_on_datas_device(buffer)  # True of a `ListStorage`, or with `device="auto"`.
+    stores_on_mps = is_mps(stored_on(buffer)) or (write.comes_from_mps and takes_datas_device)
+    if not (stores_on_mps or write.comes_from_mps or mentions_mps(transforms)):
         return None
     if _upstream.prefetches(buffer):
         return Reason.PREFETCH
     if write.method == "collector":
         return Reason.FILLED
-    if write.method == "submit_update_if_present":
+    if write.method == "submit_update_if_present":  # TorchRL runs this update on a background thread.
         return Reason.UPDATED
-    if _upstream.pins_memory(buffer):
+    if buffer._pin_memory:  # The `pin_memory` argument has no public attribute.
         return Reason.PINS
-    if not is_on_mps:
-        return None if stores_on_datas_device(buffer) and not _has_frames(write) else Reason.CPU_STORAGE
-    if _fails_to_sample(buffer):
+    if not stores_on_mps:
+        awaits_first_frames = takes_datas_device and write.data is None and len(buffer) == 0  # They may be on `mps`.
+        return None if awaits_first_frames else Reason.CPU_STORAGE
+    if _sampling_fails_on_mps(buffer):
         return Reason.SAMPLER
     if isinstance(buffer.storage, TensorStorage) and buffer.storage.max_size * _frame_size(write) > MAX_ELEMENTS:
         return Reason.SIZE
-    held = [tensor for each in transforms if not is_users(type(each)) for tensor in each.buffers()]
-    return Reason.CPU_STATE if any(tensor.is_cpu and _has_dimensions(tensor) for tensor in held) else None
+    return Reason.CPU_STATE if any(map(_is_stock_with_cpu_state, transforms)) else None
 
 
-def _has_frames(write: Write) -> bool:
-    return write.data is not None or len(write.buffer) > 0
-
-
-def _has_dimensions(tensor: Tensor) -> bool:
-    return not torch.nn.parameter.is_lazy(tensor) and tensor.ndim > 0
-
-
-def _fails_to_sample(buffer: ReplayBuffer) -> bool:
-    if members := _upstream.members(buffer):
-        return any(map(_fails_to_sample, members))
-    sampler, generator = buffer.sampler, _upstream.generator_of(buffer)
-    draws_on_mps = not (stores_on_datas_device(buffer) or isinstance(sampler, PrioritizedSampler))
-    is_elsewhere = generator is not None and is_mps(generator.device) != draws_on_mps
-    return is_elsewhere or isinstance(sampler, PrioritizedSliceSampler)
+def _sampling_fails_on_mps(buffer: ReplayBuffer) -> bool:
+    """Whether `buffer` has a sampler that fails on an `mps` storage, or a random generator on the wrong device."""
+    sub_buffers = _upstream.members(buffer)  # Only a `ReplayBufferEnsemble` has any.
+    if sub_buffers:
+        return any(map(_sampling_fails_on_mps, sub_buffers))
+    if isinstance(buffer.sampler, PrioritizedSliceSampler):
+        return True
+    # TorchRL draws indices on the device that the storage names, except that prioritised sampling draws on the CPU.
+    draws_on_mps = not (stores_on_datas_device(buffer) or isinstance(buffer.sampler, PrioritizedSampler))
+    generator = _upstream.generator_of(buffer)
+    return generator is not None and is_mps(generator.device) != draws_on_mps
 
 
 def _frame_size(write: Write) -> int:
-    """The elements of the largest leaf of one frame."""
-    data, sizes = write.data, [0]
-    for leaf in tensors_in(data) if write.method in ("add", "extend") else ():
-        is_one = write.method == "add" or isinstance(data, list) or not leaf.ndim
-        frames = data.numel() if is_tensor_collection(data) else 1 if is_one else len(leaf)
-        sizes.append(leaf.numel() // max(frames, 1))
-    return max(sizes)
+    """Count the elements that one frame has in the largest tensor of `write`, or return 0 if it writes no frames."""
+    if write.method not in ("add", "extend"):
+        return 0
+    largest = 0
+    for tensor in tensors_in(write.data):
+        if is_tensor_collection(write.data):
+            frames = write.data.numel()
+        elif write.method == "add" or isinstance(write.data, list) or tensor.ndim == 0:
+            frames = 1  # `extend` takes each item of a list as one frame.
+        else:
+            frames = len(tensor)
+        largest = max(largest, tensor.numel() // max(frames, 1))
+    return largest
 
 
-def _own_members(cls: type) -> dict[str, Any]:
-    """What the user's classes among the bases of `cls` define."""
-    return {name: member for base in cls.__mro__ if is_users(base) for name, member in vars(base).items()}
+def _is_stock_with_cpu_state(transform: Transform) -> bool:
+    """Whether a library's transform has a CPU tensor that fails with `mps` data. A 0-dim tensor doesn't fail."""
+    tensors = [tensor for tensor in transform.buffers() if not torch.nn.parameter.is_lazy(tensor)]
+    return not is_users(type(transform)) and any(tensor.is_cpu and tensor.ndim > 0 for tensor in tensors)
 
 
-def _own_code_names(cls: type, *names: str, but: str = "") -> bool:
-    """Whether the user's methods of `cls`, or the user's functions that they call, use one of `names`."""
-    members = [member for name, member in _own_members(cls).items() if name != but]
-    reached = [visit.value for visit in walk(members, also=through_code)]
-    functions = [value for value in reached if type(value) is FunctionType and is_users(value)]
-    return any(not names_in(function).isdisjoint(names) for function in functions)
+def _detached_transforms(transform: Transform) -> list[Transform]:
+    """List clones of the transforms in `transform`. A clone has no parent, so a search of it stays inside it."""
+    return [each.clone() for each in flatten(transform)]
+
+
+def _has_parameters(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _users_attributes(cls: type) -> dict[str, Any]:
+    """Return the methods and class attributes that `cls` has from classes written by the user."""
+    return {name: value for base in cls.__mro__ if is_users(base) for name, value in vars(base).items()}
+
+
+def _users_code_uses(cls: type, names: set[str], skipped_method: str = "") -> bool:
+    """Whether any of `names` is a global or an attribute in the user's methods of `cls`, or in what those call."""
+    methods = [value for name, value in _users_attributes(cls).items() if name != skipped_method]
+    reachable = [visit.value for visit in walk(methods, also=through_code)]  # This enters closures and globals.
+    functions = [value for value in reachable if type(value) is FunctionType and is_users(value)]
+    return any(names & names_in(function) for function in functions)
