@@ -1,8 +1,15 @@
-"""Hooks on what acts from a thread of its own, `Evaluator` and `AsyncBatchedCollector`: they get a CPU copy."""
+"""The hooks that `install()` puts on `Evaluator` and `AsyncBatchedCollector`, which act in the background.
+
+Only one thread may use `mps`, the *device*, and the program trains there. So if `reason_for` finds that such an object
+would use the device, its hook gives it an env on the CPU and a CPU copy of the policy. A `ThreadCopy` keeps that copy
+current in two steps: `read(policy)` takes a snapshot on the program's thread, and returns an *update function*, which
+any thread can call to apply the snapshot and get the copy. Each handler gets `stock`, the unpatched `__init__`.
+"""
 
 from __future__ import annotations
 
 import pickle
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +17,6 @@ from typing import Any
 from torchrl.collectors import AsyncBatchedCollector, Evaluator
 from torchrl.envs import EnvBase, VecNormV2
 
-from .. import _upstream
 from .._collectors.arguments import DEVICES
 from .._collectors.base import load_weights, requested_updates
 from .._collectors.delivery import Delivery
@@ -32,39 +38,158 @@ from .log import log
 
 
 def hooks() -> Iterator[Hook]:
-    yield Hook(Evaluator, "__init__", _construct_evaluator)
-    yield Hook(AsyncBatchedCollector, "__init__", _construct_batched)
+    yield Hook(Evaluator, "__init__", _init_evaluator)
+    yield Hook(AsyncBatchedCollector, "__init__", _init_batched_collector)
 
 
-class _FollowingEvaluator(Evaluator):
-    """Reads the program's policy on the thread that asks, and updates its copy just before each evaluation."""
+def _init_evaluator(stock: Callable[..., None], evaluator: Any, env: Any, policy: Any = None, **options: Any) -> None:
+    """Make the evaluator run on the CPU, in a thread or in another process, if it would use the device."""
+    backend = options.get("backend", "thread")
+    has_sync_schemes = bool(options.get("weight_sync_schemes"))  # With these, TorchRL always evaluates in a process.
+    if backend != "thread" and not has_sync_schemes:
+        _refuse_running_statistics(env, backend)
+    arguments = (options.get("collector_kwargs") or {}) | options | {"create_env_fn": env, "policy": policy}
+    reason = reason_for(Call(Evaluator, args=(), options=arguments))
+    if reason is None:
+        return stock(evaluator, env, policy, **options)
+    log.note("evaluator", evaluator, reason)
 
-    followed: Any
-    copy: ThreadCopy
+    policy_factory = options.pop("policy_factory", None)
+    if backend != "thread" or has_sync_schemes:  # The other process builds the env and the policy from factories.
+        if policy_factory is not None:
+            policy_factory = _CPUFactory(dumps(policy_factory, what="policy factory"))
+        if not isinstance(env, EnvBase):
+            env = _CPUFactory(dumps(OnCPU(env), what="env function"))
+        return stock(evaluator, env, policy, policy_factory=policy_factory, **_with_cpu_device(options))
+    if not isinstance(env, EnvBase):
+        env = env()
+    if policy is None and policy_factory is not None:
+        policy = policy_factory(env)
+    return _init_thread_evaluator(stock, evaluator, env, policy, options)
+
+
+def _init_thread_evaluator(
+    stock: Callable[..., None], evaluator: Any, env: EnvBase, policy: Any, options: dict[str, Any]
+) -> None:
+    """Make `evaluator` act on the CPU. If the env or the policy can't, allow only evaluation on the caller's thread."""
+    cpu_env = cpu_env_of(env)  # An env that `install()` put on `mps` is only a proxy for an env on the CPU.
+    if data_device_of(cpu_env) != CPU:
+        cpu_env = mps_ready(env, device=CPU)  # This brings the data to the CPU, even if the base env computes on `mps`.
+    simulates_on_cpu = data_device_of(getattr(cpu_env, "base_env", cpu_env)) == CPU
+    thread_copy = ThreadCopy(cpu_env)
+    cpu_policy = policy
+    if simulates_on_cpu:
+        materialize(policy, cpu_env)  # Lazy layers must get their weights before they are copied.
+        if needs_a_copy(policy):
+            update = thread_copy.read(policy)
+            cpu_policy = update()
+    if not simulates_on_cpu or needs_the_device(cpu_policy):
+        evaluator.__class__ = subclass_with(type(evaluator), _ForegroundEvaluator)
+        return stock(evaluator, env, policy, **options)
+    stock(evaluator, cpu_env, cpu_policy, **_with_cpu_device(options))
+    if cpu_policy is not policy:
+        evaluator.__class__ = subclass_with(type(evaluator), _SyncedEvaluator)
+        evaluator.source_policy = policy
+        evaluator.thread_copy = thread_copy
+        _accept_update_functions(evaluator._backend)
+
+
+def _with_cpu_device(options: dict[str, Any]) -> dict[str, Any]:
+    """Return an evaluator's `options` with the CPU as its device, and with no device named for its inner collector."""
+    given = options.get("collector_kwargs") or {}
+    return options | {"device": CPU, "collector_kwargs": {name: given[name] for name in given if name not in DEVICES}}
+
+
+def _accept_update_functions(backend: Any) -> None:
+    """Patch an evaluator's backend to take an update function as the policy's weights, and call it to evaluate."""
+    stock_load_weights = type(backend)._load_weights
+    weak_backend: Any = weakref.proxy(backend)  # The backend will own the function below, so this avoids a cycle.
+
+    def patched_load_weights(weights: dict[str, Any], direct: bool = False) -> None:
+        update = weights.pop("policy")
+        weak_backend._policy = update()
+        stock_load_weights(weak_backend, weights, direct)
+
+    backend._load_weights = patched_load_weights
+
+
+def _refuse_running_statistics(env: Any, backend: str) -> None:
+    """Raise if `env` normalises with statistics that training updates. Its copy in another process would go stale."""
+    for visit in walk_into_envs(env):  # This visits every object that `env`, or a factory's closure, leads to.
+        part = visit.value
+        is_being_updated = isinstance(part, RunningStats) and part.counting_process is not None
+        # `mps_ready(..., stats=training_env)` sets `is_read_only` on a `VecNormV2` that shares that env's statistics.
+        shares_statistics = isinstance(part, VecNormV2) and getattr(part, "is_read_only", False)
+        if is_being_updated or shares_statistics:
+            raise ValueError(
+                f"With backend={backend!r}, an Evaluator has a copy of its env, which can't share the running "
+                "statistics of the env that is given as stats=. Use backend='thread', which evaluates with the current "
+                "statistics."
+            )
+
+
+class _SyncedEvaluator(Evaluator):
+    """A mixin that updates the CPU copy of `source_policy`, the program's policy, before each evaluation."""
+
+    source_policy: Any
+    thread_copy: ThreadCopy
 
     def _prepare_weights_dict(self, weights: Any, weights_dict: dict[str, Any] | None) -> Any:
-        given = dict(weights_dict or {})
-        load_weights(self.followed, given.pop("policy", weights))  # TorchRL leaves them in the policy too.
-        return (super()._prepare_weights_dict(None, given) or {}) | {"policy": self.copy.read(self.followed)}
+        """Return the weights by model, with an update function for the policy. This runs on the program's thread."""
+        other_weights = dict(weights_dict or {})
+        policy_weights = other_weights.pop("policy", weights)
+        load_weights(self.source_policy, policy_weights)  # TorchRL too loads given weights into the program's policy.
+        prepared = super()._prepare_weights_dict(None, other_weights) or {}
+        return prepared | {"policy": self.thread_copy.read(self.source_policy)}
 
 
-class _InTheForeground(Evaluator):
+class _ForegroundEvaluator(Evaluator):
+    """A mixin that refuses to evaluate in the background."""
+
     def trigger_eval(self, *args: Any, **kwargs: Any) -> bool:
         raise RuntimeError(
             "trigger_eval would use mps from a second thread, because the policy's own code names the device or the "
-            "env computes there. Call evaluate() instead, or have the policy follow its input's device."
+            "env computes there. Call evaluate() instead, or have the policy use its input's device."
         )
 
 
-class _FollowingCollector(AsyncBatchedCollector):
-    """Updates its server's copy of the program's policy before each batch, and when it is told to."""
+def _init_batched_collector(stock: Callable[..., None], collector: Any, create_env_fn: Any, **options: Any) -> None:
+    """Make the collector's envs and its inference server run on the CPU, if they would use the device."""
+    config = options.get("device_config")  # TorchRL takes each device either in this object or as an argument.
+    devices = {name: getattr(config, name, None) or options.get(name) for name in DEVICES}
+    reason = reason_for(Call(AsyncBatchedCollector, (), options | devices | {"create_env_fn": create_env_fn}))
+    if reason is None:
+        return stock(collector, create_env_fn, **options)
+    log.note("collector", collector, reason)
 
-    followed: Any
-    copy: ThreadCopy
+    if options.get("replay_buffer") is None:
+        # `Delivery` moves each finished batch to the device that TorchRL would use, then runs the user's `postproc`.
+        device = devices["storing_device"] or devices["env_device"] or device_of_env(create_env_fn[0], options)
+        options["postproc"] = Delivery(resolve_device(device), options.get("postproc"))
+    policy = options.get("policy")
+    if options.get("policy_factory") is not None:
+        options["policy_factory"] = _CPUFactory(dumps(options["policy_factory"], what="policy factory"))
+    elif needs_a_copy(policy):
+        collector.__class__ = subclass_with(type(collector), _SyncedCollector)
+        collector.source_policy = policy
+        collector.thread_copy = ThreadCopy()
+        update = collector.thread_copy.read(policy)
+        options["policy"] = update()
+    options.update(device=None, device_config=None)
+    return stock(collector, on_cpu(create_env_fn), **options)
 
-    def update_policy_weights_(self, policy_or_weights: Any = None, **named: Any) -> None:
-        load_weights(self.followed, requested_updates(policy_or_weights, **named)["policy"])
-        _upstream.between_inferences(self, self.copy.read(self.followed))
+
+class _SyncedCollector(AsyncBatchedCollector):
+    """A mixin that updates the inference server's CPU copy of `source_policy` before each batch, and on request."""
+
+    source_policy: Any
+    thread_copy: ThreadCopy
+
+    def update_policy_weights_(self, policy_or_weights: Any = None, **kwargs: Any) -> None:
+        weights_by_model = requested_updates(policy_or_weights, **kwargs)
+        load_weights(self.source_policy, weights_by_model["policy"])
+        update = self.thread_copy.read(self.source_policy)
+        self._server.update_model(lambda model: update())  # The server calls this while no inference is running.
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
@@ -75,79 +200,11 @@ class _FollowingCollector(AsyncBatchedCollector):
 
 
 @dataclass
-class _Shipped:
-    """A function for another process, which makes on the CPU whatever it would make on the device."""
+class _CPUFactory:
+    """A factory for another process, which builds on the CPU whatever the user's factory would build on the device."""
 
-    function: bytes
+    pickled_factory: bytes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with DevicesMeanCPU():
-            return pickle.loads(self.function)(*args, **kwargs)
-
-
-def _construct_evaluator(
-    stock: Callable[..., None], evaluator: Any, env: Any, policy: Any = None, **options: Any
-) -> None:
-    if options.get("backend", "thread") != "thread" and not options.get("weight_sync_schemes"):
-        _refuse_running_statistics(env, options["backend"])
-    for_collector = options.get("collector_kwargs") or {}
-    named = for_collector | options | {"create_env_fn": env, "policy": policy}
-    if (reason := reason_for(Call(Evaluator, (), named))) is None:
-        return stock(evaluator, env, policy, **options)
-    log.note("evaluator", evaluator, reason)
-    on_the_cpu = {"device": CPU, "collector_kwargs": {k: v for k, v in for_collector.items() if k not in DEVICES}}
-    factory = options.pop("policy_factory", None)
-    if options.get("backend", "thread") != "thread" or options.get("weight_sync_schemes"):
-        shipped = factory and _Shipped(dumps(factory, "policy factory"))
-        made = env if isinstance(env, EnvBase) else _Shipped(dumps(OnCPU(env), "env function"))
-        return stock(evaluator, made, policy, policy_factory=shipped, **options | on_the_cpu)
-
-    env = env if isinstance(env, EnvBase) else env()
-    policy = factory(env) if policy is None and factory else policy
-    host = cpu_env_of(env) if data_device_of(cpu_env_of(env)) == CPU else mps_ready(env, device=CPU)
-    acting, copy = policy, ThreadCopy(host)
-    if can_leave := data_device_of(host.base_env if hasattr(host, "base_env") else host) == CPU:
-        materialize(policy, host)
-        acting = copy.read(policy)() if needs_a_copy(policy) else policy
-    if not can_leave or needs_the_device(acting):
-        evaluator.__class__ = subclass_with(type(evaluator), _InTheForeground)
-        return stock(evaluator, env, policy, **options)
-    stock(evaluator, host, acting, **options | on_the_cpu)
-    if acting is not policy:
-        evaluator.__class__, evaluator.followed, evaluator.copy = (
-            subclass_with(type(evaluator), _FollowingEvaluator),
-            policy,
-            copy,
-        )
-        _upstream.update_policy_by_call(evaluator)
-
-
-def _refuse_running_statistics(env: Any, backend: str) -> None:
-    """An evaluator in another process gets a copy of `env`, whose statistics would stay those of its start."""
-    objects = [visit.value for visit in walk_into_envs(env)]
-    is_counting = any(isinstance(each, RunningStats) and each.counting_process is not None for each in objects)
-    reads_anothers = any(isinstance(each, VecNormV2) and getattr(each, "is_read_only", False) for each in objects)
-    if is_counting or reads_anothers:
-        raise ValueError(
-            f"With backend={backend!r}, an Evaluator has a copy of its env, which can't follow the running statistics "
-            "of the env that is given as stats=. Use backend='thread', which evaluates with those of the moment."
-        )
-
-
-def _construct_batched(stock: Callable[..., None], collector: Any, create_env_fn: Any, **options: Any) -> None:
-    config = options.get("device_config")
-    devices = {name: getattr(config, name, None) or options.get(name) for name in DEVICES}
-    named = options | devices | {"create_env_fn": create_env_fn}
-    if (reason := reason_for(Call(AsyncBatchedCollector, (), named))) is None:
-        return stock(collector, create_env_fn, **options)
-    log.note("collector", collector, reason)
-    if options.get("replay_buffer") is None:
-        device = devices["storing_device"] or devices["env_device"] or device_of_env(create_env_fn[0], options)
-        options["postproc"] = Delivery(resolve_device(device), options.get("postproc"))
-    if (factory := options.get("policy_factory")) is not None:
-        options["policy_factory"] = _Shipped(dumps(factory, "policy factory"))
-    elif needs_a_copy(policy := options.get("policy")):
-        collector.__class__ = subclass_with(type(collector), _FollowingCollector)
-        collector.followed, collector.copy = policy, ThreadCopy()
-        options["policy"] = collector.copy.read(policy)()
-    return stock(collector, on_cpu(create_env_fn), **options | {"device": None, "device_config": None})
+        with DevicesMeanCPU():  # Unpickle in here too, since the factory's closure may contain tensors.
+            return pickle.loads(self.pickled_factory)(*args, **kwargs)
