@@ -1,1 +1,1 @@
-"""The lean path: a rollout that pays for tensordicts, specs and wrappers once a batch."""
+"""The lean path: the collector's fast loop, which gives TorchRL's batches without a tensordict for each step."""

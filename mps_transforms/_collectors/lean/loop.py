@@ -1,9 +1,15 @@
-"""The lean loop."""
+"""The loop of the lean path, the collector's fast rollout: act, step, reset where needed, and stack the frames.
+
+Data is passed as *values*: flat dicts of NumPy arrays, with a tuple as the key of a nested entry. (`as_leaf` and
+`to_leaves` convert them to tensors.) A *frame* has a step's *inputs*, which are the root entries of TorchRL's
+tensordict, and its *outcome*, which are the entries under `"next"`. A *source* is a simulator with its transforms,
+which steps and resets on values. `LocalCollector` calls `run` once for each batch.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -12,184 +18,247 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+from torchrl.envs.utils import _aggregate_end_of_traj
 
-from ... import _upstream
-from ..._transfer.paths import is_under, path_of
-from .stack import Source
-from .steps import Step
+from ..._transfer.paths import is_under, key_of, path_of
+from .sources import Source
 from .values import BATCH_SIZE, Values, as_leaf, as_value, leaves_of, stack, tensordict_of, to_leaves, to_values
 
-# The batch's memory, which the lean loop fills.
+MAX_PENDING_BYTES = 2**21
+"""Frames are gathered up to this size before they are copied into the batch, since stacking many at once is quicker."""
+
+_TRAJ_IDS = ("collector", "traj_ids")
+_NO_VALUES: Values = {}
 
 
-HELD_BYTES = 2**21
-"""Frames wait for their place in the batch until they have this size. Stacking many at once is quicker."""
+def run(
+    step_env: EnvStep,
+    inputs: Values,
+    steps: int,
+    act: Callable[[Values], Values],
+    new_ids: Callable[[int], np.ndarray],
+    columns: Columns,
+) -> Values:
+    """Take `steps` steps, starting from `inputs`. Add their frames to `columns`, and return the next step's inputs."""
+    for _ in range(steps):
+        frame_inputs, outcome, inputs, has_ended = step_env(act(inputs))
+        columns.add(frame_inputs, outcome)
+        ended_count = np.count_nonzero(has_ended)
+        if ended_count and _TRAJ_IDS in inputs:
+            ids = inputs[_TRAJ_IDS].copy()  # Earlier frames share the old array.
+            ids[has_ended.reshape(ids.shape)] = new_ids(int(ended_count))
+            inputs[_TRAJ_IDS] = ids
+    return inputs
 
 
-class Columns:
-    """A batch with time last. It fills the keys that `into` has, or makes its own."""
+def id_source(lock: AbstractContextManager[Any], counter: Tensor) -> Callable[[int], np.ndarray]:
+    """Return a function that takes a given number of new trajectory ids. `counter` contains the next free id."""
+    next_free = counter.numpy()  # A 0-d array on the same memory, which worker processes may share.
 
-    def __init__(self, shape: torch.Size, into: TensorDictBase | None) -> None:
-        self._shape, self._into, self._written, self._most = shape, into, 0, sys.maxsize
-        self._frames: list[tuple[Values, Values]] = []
-        self._places = {} if into is None else leaves_of(into)
-        if into is not None and all(type(leaf) in (Tensor, torch.Size) for leaf in self._places.values()):
-            size = sum(leaf.nbytes for leaf in self._places.values() if type(leaf) is Tensor)
-            self._most = max(1, HELD_BYTES * into.shape[-1] // size)
+    def take(count: int) -> np.ndarray:
+        with lock:
+            first = int(next_free)
+            next_free[()] = first + count
+        return np.arange(first, first + count)
 
-    def add(self, now: Values, outcome: Values) -> None:
-        """Take a frame. Its outcome is the policy's next input, which that may edit, so it is stored later."""
-        if len(self._frames) == self._most:
-            self.write()
-        self._frames.append((now, outcome))
-
-    def write(self) -> TensorDictBase:
-        """Store the frames that wait, and return the batch."""
-        (nows, outcomes), into, axis = zip(*self._frames, strict=True), self._into, len(self._shape)
-        batch = TensorDict(batch_size=(*self._shape, len(nows))) if into is None else into
-        now = (*[slice(None)] * axis, slice(self._written, self._written + len(nows)))
-        for prefix, rows in (((), nows), (("next",), outcomes)):
-            keys = set(rows[0]).intersection(*rows)
-            sizes = {key: rows[0][key] for key in keys if type(rows[0][key]) is torch.Size}
-            for key in keys - sizes.keys():
-                column = [row[key] for row in rows]
-                if type(place := self._places.get((*prefix, *path_of(key)) if prefix else key)) is Tensor:
-                    stack(column, axis, as_value(place)[now])
-                elif into is None or into.get((*prefix, key), None) is not None:
-                    batch.set((*prefix, key), as_leaf(stack(column, axis)))
-            for key in sorted(sizes, key=len) if into is None else ():
-                batch[(*prefix, *key[:-1])].batch_size = (*batch.shape, *sizes[key][axis:])
-        self._written, self._frames = self._written + len(nows), []
-        return batch
+    return take
 
 
-# From an action to the next step's input: part by part, or by the env's own `step_and_maybe_reset`.
+class EnvStep(Protocol):
+    """The equivalent of `env.step_and_maybe_reset` for values."""
+
+    def __call__(self, inputs: Values) -> tuple[Values, Values, Values, np.ndarray]:
+        """Return the frame's inputs and outcome, the next inputs, and a mask of the sub-envs whose trajectory ended."""
 
 
-FLAGS = ("done", "terminated", "truncated")
-TRAJECTORY = ("collector", "traj_ids")
-
-
-class Advance(Protocol):
-    def __call__(self, now: Values) -> tuple[Values, Values, Values, np.ndarray]:
-        """A step's input and its outcome, the next step's input, and where a trajectory has ended."""
-
-
-class Whole:
-    """TorchRL steps and resets."""
+class StockEnvStep:
+    """An `EnvStep` that converts to tensordicts and calls the env's own method. It works for any env, but is slow."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
 
-    def __call__(self, now: Values) -> tuple[Values, Values, Values, np.ndarray]:
-        stepped, following = self._env.step_and_maybe_reset(tensordict_of(to_leaves(now), self._env.batch_size))
-        given, outcome, after = (
-            to_values(leaves_of(each)) for each in (stepped.exclude("next"), stepped["next"], following)
-        )
-        after |= {TRAJECTORY: now[TRAJECTORY]} if TRAJECTORY in now else {}
-        return given, outcome, after, _upstream.ends_of_trajectories(self._env, stepped["next"]).numpy()
+    def __call__(self, inputs: Values) -> tuple[Values, Values, Values, np.ndarray]:
+        frame, next_data = self._env.step_and_maybe_reset(tensordict_of(to_leaves(inputs), self._env.batch_size))
+        frame_inputs = to_values(leaves_of(frame.exclude("next")))
+        outcome = to_values(leaves_of(frame["next"]))
+        next_inputs = to_values(leaves_of(next_data))
+        if _TRAJ_IDS in inputs:
+            next_inputs[_TRAJ_IDS] = inputs[_TRAJ_IDS]
+        has_ended = _aggregate_end_of_traj(frame["next"], done_keys=self._env.done_keys)  # As TorchRL's collector does.
+        return frame_inputs, outcome, next_inputs, has_ended.numpy()
 
 
-class InParts:
-    """`source` steps and resets in the place of `env`."""
+class LeanEnvStep:
+    """An `EnvStep` that steps and resets `source` in the place of `env`, and does the env's bookkeeping in NumPy."""
 
     def __init__(self, env: Any, source: Source) -> None:
-        self._env, self._source, self._carried = env, source, _upstream.carried_keys(env)
-        self._flags = [key for key in env.done_keys if key != "done"]
-        self._rewards = [(key, tuple(spec.shape)) for key, spec in env.full_reward_spec.items(True, True)]
-        self._inputs: set[NestedKey] = set()  # The keys that have been seen, and what is special about some.
-        self._outputs: set[NestedKey] = set()
-        self._ahead: dict[NestedKey, NestedKey] = {}
-        self._dropped: list[NestedKey] = []
+        self._env = env
+        self._source = source
+        self._other_done_keys = [key for key in env.done_keys if key != "done"]
+        self._reward_shapes = [(key, tuple(spec.shape)) for key, spec in env.full_reward_spec.items(True, True)]
+        self._reward_keys = {key for key, _ in self._reward_shapes}
+        # TorchRL's `step_mdp` *carries* these entries of an outcome over into the next step's inputs.
+        step_mdp = env._step_mdp
+        self._carried_keys = [*step_mdp.observation_keys, *step_mdp.done_keys]
+        self._carried_keys += [key for key in step_mdp.reward_keys if key in step_mdp.state_keys]
 
-    def __call__(self, now: Values) -> tuple[Values, Values, Values, np.ndarray]:
-        if not now.keys() <= self._inputs:
-            if any(key == "next" or path_of(key)[-1] in ("_step", "_reset") for key in now):
-                return Whole(self._env)(now)
-            self._ahead |= {key: key[1] if len(key) == 2 else key[1:] for key in now if path_of(key)[0] == "next"}
-            self._inputs.update(now)
-        ahead = self._ahead and {name: now[key] for key, name in self._ahead.items() if key in now}
-        outcome = self._source.step(now, ahead)
-        if ahead:
-            now, outcome = {key: value for key, value in now.items() if key not in self._ahead}, ahead | outcome
-        ends = done = outcome["done"]
-        following = self._following(now, outcome)
-        if ended := np.count_nonzero(done):
-            fresh = self._reset(done)
-            following = following | fresh if ended == done.size else _merged(following, fresh, self._members(done))
-        for key in self._flags:  # A truncation may leave `done` alone. That starts a trajectory, but no episode.
-            ends = ends | outcome[key]
-        return now, outcome, following, ends if ends.size == self._source.shape.numel() else self._members(ends)
+        # A policy or a transform may add a key at any step. For speed, each key is classified only when it is new.
+        self._seen_input_keys: set[NestedKey] = set()
+        self._seen_outcome_keys: set[NestedKey] = set()
+        self._uncarried_keys: list[NestedKey] = []
+        # A recurrent policy *prefills* the outcome: it writes its state under "next". This maps ("next", key) to key.
+        self._prefilled_keys: dict[NestedKey, NestedKey] = {}
 
-    def _following(self, now: Values, outcome: Values) -> Values:
-        for key, shape in self._rewards:
+    def __call__(self, inputs: Values) -> tuple[Values, Values, Values, np.ndarray]:
+        if not inputs.keys() <= self._seen_input_keys:
+            if any(_needs_stock_step(key) for key in inputs):
+                return StockEnvStep(self._env)(inputs)
+            self._prefilled_keys |= {key: key_of(key[1:]) for key in inputs if path_of(key)[0] == "next"}
+            self._seen_input_keys.update(inputs)
+
+        prefilled = _NO_VALUES
+        if self._prefilled_keys:
+            prefilled = {inner_key: inputs[key] for key, inner_key in self._prefilled_keys.items() if key in inputs}
+        outcome = self._source.step(inputs, prefilled)
+        if prefilled:
+            inputs = {key: value for key, value in inputs.items() if key not in self._prefilled_keys}
+            outcome = prefilled | outcome
+        for key, shape in self._reward_shapes:
             if outcome[key].shape != shape:
                 outcome[key] = outcome[key].reshape(shape)
-        if not outcome.keys() <= self._outputs:
-            self._outputs.update(outcome)
-            self._dropped = [key for key in self._outputs if not self._is_carried(key)]
-        following = now | outcome
-        for key in self._dropped:
-            if key in now and key not in dict(self._rewards):
-                following[key] = now[key]
+
+        next_inputs = self._step_mdp(inputs, outcome)
+        done = outcome["done"]
+        done_count = np.count_nonzero(done)
+        if done_count:
+            reset_output = self._reset(done)
+            if done_count == done.size:
+                next_inputs = next_inputs | reset_output
             else:
-                following.pop(key, None)
-        return following
+                next_inputs = _merge_partial_reset(next_inputs, reset_output, self._per_sub_env(done))
+
+        # A transform may set "truncated" without "done". TorchRL then starts a new trajectory, but doesn't reset.
+        has_ended = done
+        for key in self._other_done_keys:
+            has_ended = has_ended | outcome[key]
+        if has_ended.size != self._source.shape.numel():
+            has_ended = self._per_sub_env(has_ended)
+        return inputs, outcome, next_inputs, has_ended
+
+    def _step_mdp(self, inputs: Values, outcome: Values) -> Values:
+        """Return the next step's inputs: `inputs` less any old reward, updated with what `outcome` carries over."""
+        if not outcome.keys() <= self._seen_outcome_keys:
+            self._seen_outcome_keys.update(outcome)
+            self._uncarried_keys = [key for key in self._seen_outcome_keys if not self._is_carried(key)]
+        # Most keys are carried, so it is quickest to take them all, and then to undo that for the few others.
+        next_inputs = inputs | outcome
+        for key in self._uncarried_keys:
+            if key in inputs and key not in self._reward_keys:
+                next_inputs[key] = inputs[key]
+            else:
+                next_inputs.pop(key, None)
+        return next_inputs
 
     def _is_carried(self, key: NestedKey) -> bool:
-        if path_of(key)[-1] == BATCH_SIZE:
+        if path_of(key)[-1] == BATCH_SIZE:  # This entry has the batch size of a nested tensordict, and goes with it.
             key = path_of(key)[:-1]
-        return key in self._carried or any(is_under(each, key) for each in self._carried)
+        return key in self._carried_keys or any(is_under(carried, key) for carried in self._carried_keys)
 
     def _reset(self, done: np.ndarray) -> Values:
-        fresh = self._source.reset(done)
-        if np.count_nonzero(fresh["done"]):
-            request, shape = {"_reset": as_leaf(done)}, self._source.shape
-            _upstream.check_reset(self._env, tensordict_of(request, shape), tensordict_of(to_leaves(fresh), shape))
-        return fresh
+        """Reset the sub-envs that are `done`. If one is done again at once, TorchRL decides whether that's an error."""
+        reset_output = self._source.reset(done)
+        if np.count_nonzero(reset_output["done"]):
+            reset_data = tensordict_of(to_leaves(reset_output), self._source.shape)
+            request = tensordict_of({"_reset": as_leaf(done)}, self._source.shape)
+            request.update(reset_data.select(*self._env.done_keys))
+            self._env._reset_check_done(request, reset_data)
+        return reset_output
 
-    def _members(self, flags: np.ndarray) -> Any:
+    def _per_sub_env(self, flags: np.ndarray) -> Any:
+        """Reduce `flags` to the env's batch size: true for each sub-env that has any flag set."""
         return flags.reshape(*self._source.shape, -1).any(-1)
 
 
-def _merged(now: Values, fresh: Values, mask: np.ndarray) -> Values:
-    """`now`, with `fresh` for the members in `mask`. What a reset lacks becomes 0 for them, as in TorchRL."""
-    merged = dict(now)
-    most_dims = max(getattr(value, "ndim", 0) for value in (fresh | now).values())
-    masks = {ndim: mask.reshape(mask.shape + (1,) * (ndim - mask.ndim)) for ndim in range(mask.ndim, most_dims + 1)}
-    for key, value in (fresh | now).items():
-        if key == TRAJECTORY or type(value) is torch.Size:
+def _needs_stock_step(key: NestedKey) -> bool:
+    """Whether `key` is a mask for a partial step or reset, or is a `"next"` entry that couldn't be flattened."""
+    return key == "next" or path_of(key)[-1] in ("_step", "_reset")
+
+
+def _merge_partial_reset(inputs: Values, reset_output: Values, mask: np.ndarray) -> Values:
+    """Return `inputs` with `reset_output` for the sub-envs in `mask`. What either lacks counts as 0, as in TorchRL."""
+    entries = reset_output | inputs
+    max_ndim = max(getattr(value, "ndim", 0) for value in entries.values())
+    # For each number of dimensions, `mask` with trailing dimensions of size 1, so that it broadcasts.
+    masks = {ndim: mask.reshape(mask.shape + (1,) * (ndim - mask.ndim)) for ndim in range(mask.ndim, max_ndim + 1)}
+    merged = dict(inputs)
+    for key, value in entries.items():
+        if key == _TRAJ_IDS or type(value) is torch.Size:
             merged[key] = value
         elif type(value) is np.ndarray:
-            merged[key] = copy = value.copy("K") if key in now else np.zeros_like(value)
-            np.copyto(copy, fresh.get(key, 0), "unsafe", where=masks[value.ndim])
-        elif isinstance(value, Tensor):
-            merged[key] = torch.where(as_leaf(masks[value.ndim]), fresh.get(key, 0), now.get(key, 0))
-        elif isinstance(value, TensorDictBase) or not is_non_tensor(value):
+            merged[key] = value.copy("K") if key in inputs else np.zeros_like(value)
+            np.copyto(merged[key], reset_output.get(key, 0), casting="unsafe", where=masks[value.ndim])
+        elif isinstance(value, Tensor):  # NumPy lacks its dtype.
+            merged[key] = torch.where(as_leaf(masks[value.ndim]), reset_output.get(key, 0), inputs.get(key, 0))
+        elif isinstance(value, TensorDictBase) or not is_non_tensor(value):  # A lazy stack or a tensorclass.
             merged[key] = value.masked_fill(as_leaf(mask), 0)
     return merged
 
 
-def run(
-    advance: Advance, now: Values, steps: int, act: Step, new_ids: Callable[[int], np.ndarray], columns: Columns
-) -> Values:
-    """Put `steps` steps from `now` into `columns`, and return where the next step starts."""
-    for _ in range(steps):
-        given, outcome, now, ends = advance(act(now))
-        columns.add(given, outcome)
-        if (ended := np.count_nonzero(ends)) and TRAJECTORY in now:
-            now[TRAJECTORY] = ids = now[TRAJECTORY].copy()
-            ids[ends.reshape(ids.shape)] = new_ids(int(ended))
-    return now
+class Columns:
+    """Stacks frames, key by key, into a batch whose last dimension is time.
 
+    Args:
+        shape: The env's batch size.
+        into: A preallocated batch, of which only the existing keys are filled. With `None`, a new batch is made.
+    """
 
-def id_source(lock: AbstractContextManager[Any], counter: Tensor) -> Callable[[int], np.ndarray]:
-    """A function that takes so many trajectory ids from a collector's `counter`."""
-    free = counter.numpy()
+    def __init__(self, shape: torch.Size, into: TensorDictBase | None) -> None:
+        self._shape = shape
+        self._into = into
+        self._into_leaves = {} if into is None else leaves_of(into)
+        self._pending: list[tuple[Values, Values]] = []
+        self._written_count = 0
+        # Only preallocated tensors can be filled piece by piece. Otherwise all frames are stacked at the end.
+        self._max_pending = sys.maxsize
+        if into is not None and all(type(leaf) in (Tensor, torch.Size) for leaf in self._into_leaves.values()):
+            batch_bytes = sum(leaf.nbytes for leaf in self._into_leaves.values() if type(leaf) is Tensor)
+            self._max_pending = max(1, MAX_PENDING_BYTES * into.shape[-1] // batch_bytes)
 
-    def take(number: int) -> np.ndarray:
-        with lock:
-            free[()] = (first := int(free)) + number
-        return np.arange(first, first + number)
+    def add(self, inputs: Values, outcome: Values) -> None:
+        """Add the frame of one step."""
+        # Only earlier frames are written here. The policy may still edit this outcome's arrays in place, as its next
+        # inputs, and TorchRL's batch would show that edit.
+        if len(self._pending) == self._max_pending:
+            self.write()
+        self._pending.append((inputs, outcome))
 
-    return take
+    def write(self) -> TensorDictBase:
+        """Write the pending frames into the batch, and return the batch."""
+        inputs, outcomes = zip(*self._pending, strict=True)
+        batch = TensorDict(batch_size=(*self._shape, len(inputs))) if self._into is None else self._into
+        self._write_rows(batch, (), inputs)
+        self._write_rows(batch, ("next",), outcomes)
+        self._written_count += len(inputs)
+        self._pending = []
+        return batch
+
+    def _write_rows(self, batch: TensorDictBase, prefix: tuple[str, ...], rows: Sequence[Values]) -> None:
+        """Stack each key that all `rows` have, and store the result under `prefix` in `batch`."""
+        time_axis = len(self._shape)
+        all_sub_envs = (slice(None),) * time_axis
+        times = slice(self._written_count, self._written_count + len(rows))
+        keys = set(rows[0]).intersection(*rows)
+        # A nested tensordict with more dimensions, such as one for agents, has its batch size under a `BATCH_SIZE` key.
+        group_sizes = {key: rows[0][key] for key in keys if type(rows[0][key]) is torch.Size}
+        for key in keys - group_sizes.keys():
+            column = [row[key] for row in rows]
+            batch_key = (*prefix, *path_of(key)) if prefix else key
+            target = self._into_leaves.get(batch_key)
+            if type(target) is Tensor:
+                stack(column, time_axis, out=as_value(target)[*all_sub_envs, times])
+            elif self._into is None or batch.get(batch_key, None) is not None:
+                batch.set(batch_key, as_leaf(stack(column, time_axis)))
+        if self._into is None:
+            for key in sorted(group_sizes, key=len):  # Outer tensordicts come first.
+                group = batch[*prefix, *key[:-1]]
+                group.batch_size = (*batch.shape, *group_sizes[key][time_axis:])

@@ -1,4 +1,10 @@
-"""Library code, run once as it is and from then on as only the tensor operations that it made."""
+"""`RecordedFunction`: running library code once, and from then on only the tensor operations that it made.
+
+The lean path, which is the collector's fast loop, uses this to skip the Python overhead of TorchRL's transforms and
+modules. A *recording* is the list of PyTorch calls that one run made, and its *replay* is a generated function that
+repeats them on new data. That data is a flat dict: of tensors (*leaves*) for the library code, and of NumPy arrays
+(*values*) for the replay. The *owner* is the transform or module whose code is recorded.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +12,8 @@ import contextlib
 import gc
 import re
 from collections.abc import Callable, Collection, Iterator
-from types import FrameType
-from typing import Any, Self
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 from tensordict.nn import composite_lp_aggregate, skip_existing
@@ -20,165 +26,106 @@ from ... import _upstream
 from ..._changes import Watch, dict_of_class
 from ..._transfer.tensors import fits_numpy
 from ..._transfer.users_code import is_users, watching_calls
-from .replay import Call, compiled, tensors_in
+from .replay import Call, compile_replay, tensors_in
 from .settings import Settings
 from .values import Leaves, Values, layout_of, on_values, to_leaves, to_values
 
-# Noticing, between batches, that the libraries might no longer do what they did in a recording.
-
-
-_PYTORCHS = vars(torch), vars(torch.nn.functional), vars(torch.functional), dict_of_class(torch.Tensor)
-
-
-class Libraries:
-    """Watches the global modes, and the functions and methods that recorded code has used, for a patch."""
-
-    def __init__(self) -> None:
-        self._watch = Watch()
-        self._watch.add_reading(_modes)
-        self._watched: set[tuple[int, str]] = set()  # The id of a namespace, and a name in it.
-        self._namespaces: dict[int, dict[str, Any]] = {}
-
-    def add(self, frames: Collection[FrameType]) -> None:
-        """Watch the name of each function in `frames`, and each name that those functions use."""
-        names = {name for frame in frames for name in (frame.f_code.co_name, *frame.f_code.co_names)}
-        tables = [*_PYTORCHS, *(table for frame in frames for table in _tables_behind(frame))]
-        for table in {id(table): table for table in tables}.values():
-            if id(table) not in self._namespaces:
-                self._namespaces[id(table)] = table
-                self._watch.add_reading(table.__len__)  # A subclass may gain a method that it had inherited.
-            new_names = [name for name in names & table.keys() if (id(table), name) not in self._watched]
-            self._watch.add_keys(table, new_names)
-            self._watched.update((id(table), name) for name in new_names)
-
-    def is_unchanged(self) -> bool:
-        return self._watch.is_unchanged()
-
-
-def _tables_behind(frame: FrameType) -> list[dict[str, Any]]:
-    """Where a patch would change what `frame` does: in its module, or in its class or that of its object."""
-    code, module = frame.f_code, frame.f_globals
-    owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
-    classes = [each for each in (type(owner), module.get(code.co_qualname.partition(".")[0])) if isinstance(each, type)]
-    return [module, *(dict_of_class(base) for cls in classes for base in cls.__mro__[:-1])]
-
-
-def _modes() -> tuple[Any, ...]:
-    pytorchs = torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
-    return *pytorchs, exploration_type(), recurrent_mode(), composite_lp_aggregate(), skip_existing()
-
-
-_LAYOUT = frozenset(
+_METADATA_QUERIES = frozenset(
     {"__get__", "__len__", "dim", "ndimension", "numel", "size", "stride", "is_floating_point", "is_complex"}
     | {"is_contiguous", "element_size", "is_shared", "type"}
 )
-"""What can be asked of a tensor without reading its values."""
+"""Calls that ask about a tensor without reading its elements. A property, such as `shape`, arrives as `__get__`."""
 
-_FOR_IMAGES = ("torchvision.transforms.", "torchvision.utils")  # TorchRL's image transforms call these.
 _NEVER_RANDOM = frozenset({"add", "sub", "mul", "div", "neg", "linear", "tanh", "expand", "all", "any", "to", "sum"})
-_SHAPED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "repeat_interleave", "bincount"})
+"""Common calls after which the slow comparison of the random generator's state can be skipped."""
+
+_DATA_DEPENDENT_SHAPE = frozenset({"nonzero", "argwhere", "masked_select", "unique", "repeat_interleave", "bincount"})
+_TORCHVISION_MODULES = ("torchvision.transforms.", "torchvision.utils")  # TorchRL's image transforms call these.
+_PYTORCH_NAMESPACES = (vars(torch), vars(torch.nn.functional), vars(torch.functional), dict_of_class(Tensor))
 
 
-class Recordings:
-    """Those of one collector. A batch takes over what the last one recorded, if nothing has changed meanwhile."""
+class RecordedFunction:
+    """Wraps `function` so that it takes and returns values. Its first call is recorded, and later calls are replays.
 
-    def __init__(self) -> None:
-        self.libraries = Libraries()
-        self._earlier: list[tuple[Any, str, Recorded]] = []
-        self._current: list[tuple[Any, str, Recorded]] = []
+    `function` itself runs instead if it has called the user's code, if it has branched on data that can change from
+    call to call, or once an attribute of `owner` has been edited.
 
-    def start_plan(self) -> None:
-        self._earlier, self._current = self._current, []
-        if not self.libraries.is_unchanged():
-            self.libraries, self._earlier = Libraries(), []
-
-    def doubt(self) -> None:
-        """Have each look at its owner and its data again."""
-        for _, _, recorded in self._current:
-            recorded.doubted()
-
-    def of(self, function: Callable[..., Leaves], owner: Any, role: str, lock: Any = None) -> Recorded:
-        """`function`, which is what `owner` does in `role`."""
-        earlier = self._earlier.pop(0) if self._earlier else None
-        is_same = earlier is not None and earlier[0] is owner and earlier[1] == role
-        recorded = earlier[2].doubted() if earlier and is_same else Recorded(function, owner, lock, self.libraries)
-        self._current.append((owner, role, recorded))
-        return recorded
-
-    def watching(self, function: Callable[..., Values]) -> Callable[..., Values]:
-        """`function`, which isn't recorded. When its result has other keys, dtypes or shapes, all look at their own."""
-        known: dict[Any, Any] = {}
-
-        def watched(*given: Values) -> Values:
-            nonlocal known
-            if (layout := layout_of(result := function(*given))) != known:
-                known = layout
-                self.doubt()
-            return result
-
-        return watched
-
-
-class Recorded:
-    """`function` as one of values, whose first call is recorded. It updates its last argument, and else only tensors.
-
-    The recording is used only if the call ran none of the user's code and never looked at a value that can differ at
-    the next, and only while the settings of `owner` hold. It reads the tensors of `owner` where they lie. A `lock` that
-    the function takes is held for each replay too. `libraries` is told which modules have run.
+    Args:
+        function: Takes one or more dicts of leaves, and returns an updated version of the last. Its only other effects
+            may be to write to tensors and to draw random numbers.
+        owner: The object whose tensors `function` uses. A replay reads those tensors anew, so it sees updated weights.
+        lock: A lock that `function` takes. Each replay then takes it too.
+        library_watch: Is told which library functions a replay stands in for.
     """
 
     def __init__(
-        self, function: Callable[..., Leaves], owner: Any, lock: Any = None, libraries: Libraries | None = None
+        self, function: Callable[..., Leaves], owner: Any, lock: Any = None, library_watch: LibraryWatch | None = None
     ) -> None:
-        self._function, self._owner, self._lock, self._libraries = function, owner, lock, libraries
-        self._current: Callable[..., Values] = self._record
-        self._made: tuple[Settings, list[dict[Any, Any]], Callable[..., Values]] | None = None
+        self._function = function
+        self._owner = owner
+        self._lock = lock
+        self._library_watch = library_watch
+        self._run: Callable[..., Values] = self._record  # What the next call does.
+        self._prepared: _Prepared | None = None
 
-    def __call__(self, *given: Values) -> Values:
-        return self._current(*given)
+    def __call__(self, *arguments: Values) -> Values:
+        return self._run(*arguments)
 
-    def doubted(self) -> Self:
-        """Have the next call record again, unless the owner and the layout of the data are as they were."""
-        self._current = self._resume
-        return self
+    def request_check(self) -> None:
+        """Have the next call record again if the owner, or the keys, dtypes or shapes of the arguments have changed."""
+        self._run = self._check_and_run
 
-    def _resume(self, *given: Values) -> Values:
-        if (
-            self._made is None
-            or not self._made[0].is_unchanged_since_last_batch()
-            or self._made[1] != list(map(layout_of, given))
-        ):
-            return self._record(*given)
-        self._current = self._made[2]
-        return self._current(*given)
+    def _check_and_run(self, *arguments: Values) -> Values:
+        prepared = self._prepared
+        if prepared is None or not prepared.settings.is_unchanged_since_last_batch():
+            return self._record(*arguments)
+        if prepared.layouts != list(map(layout_of, arguments)):
+            return self._record(*arguments)
+        self._run = prepared.run
+        return self._run(*arguments)
 
-    def _record(self, *given: Values) -> Values:
-        self._made, layouts = None, list(map(layout_of, given))
-        # A tensor under two keys would leave it open which of them is read.
-        inputs = [{key: v.detach() if type(v) is Tensor else v for key, v in to_leaves(each).items()} for each in given]
-        frames: dict[Any, FrameType] = {}  # One for each function that has run.
-        watch = watching_calls(lambda frame: frames.__setitem__(frame.f_code, frame))
-        with _no_collection(), _Recorder() as recorder, watch:
+    def _record(self, *arguments: Values) -> Values:
+        """Run the function under the recorder, and decide what later calls do."""
+        self._prepared = None
+        layouts = [layout_of(values) for values in arguments]
+        inputs = [_distinct_leaves(values) for values in arguments]
+        frames: dict[CodeType, FrameType] = {}  # A stack frame of each Python function that has run.
+
+        def note_frame(frame: FrameType) -> None:
+            frames[frame.f_code] = frame
+
+        with _garbage_collection_paused(), _Recorder() as recorder, watching_calls(note_frame):
             result = self._function(*inputs)
-        self._current = stock = on_values(self._function)
+
+        unrecorded = on_values(self._function)
+        self._run = unrecorded
         settings = Settings(self._owner)
-        modules = {frame.f_globals.get("__name__", "") for frame in frames.values()}
-        is_stock = not any(is_users(name) for name in modules if not name.startswith(_FOR_IMAGES))
-        if is_stock and not _decides_by_data(recorder.calls, inputs):
-            decisive = [each for each in _read_for_decisions(recorder.calls) if id(each) in settings.tensors]
-            replay = all(map(fits_numpy, decisive)) and _replay(recorder.calls, inputs, result, settings.tensors)
-            if replay:
-                self._current = settings.with_values_of(decisive).while_unchanged(_holding(self._lock, replay), stock)
-                if self._libraries is not None:
-                    self._libraries.add(frames.values())
-        self._made = settings, layouts, self._current
-        frames.clear()  # They lead back to this one.
+        replay = None if _has_users_code(frames.values()) else _make_replay(recorder.calls, inputs, result, settings)
+        if replay is not None:
+            self._run = settings.while_unchanged(_with_lock(replay, self._lock), unrecorded)
+            if self._library_watch is not None:
+                self._library_watch.add(frames.values())
+        self._prepared = _Prepared(self._run, settings, layouts)
+        frames.clear()  # The frames refer to this method's own frame, which makes a reference cycle.
         return to_values(result)
 
 
+class _Prepared(NamedTuple):
+    """What to run after a recording, and the owner's attributes and the arguments' layouts for which that is right."""
+
+    run: Callable[..., Values]
+    settings: Settings
+    layouts: list[dict[Any, Any]]
+
+
+def _distinct_leaves(values: Values) -> Leaves:
+    """Convert `values` to leaves with a new tensor object under each key, so that a tensor's id identifies its key."""
+    return {key: leaf.detach() if type(leaf) is Tensor else leaf for key, leaf in to_leaves(values).items()}
+
+
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The garbage collector's callbacks and finalisers would pass for calls of the recorded code."""
+def _garbage_collection_paused() -> Iterator[None]:
+    """Pause the garbage collector, whose callbacks and finalisers would be mistaken for calls by the recorded code."""
     restore = gc.enable if gc.isenabled() else gc.disable
     try:
         gc.disable()
@@ -187,89 +134,179 @@ def _no_collection() -> Iterator[None]:
         restore()
 
 
-def _holding(lock: Any, replay: Callable[..., Values]) -> Callable[..., Values]:
-    def locked(*given: Values) -> Values:
+def _has_users_code(frames: Collection[FrameType]) -> bool:
+    modules = {frame.f_globals.get("__name__", "") for frame in frames}
+    return any(is_users(module) for module in modules if not module.startswith(_TORCHVISION_MODULES))
+
+
+def _with_lock(replay: Callable[..., Values], lock: Any) -> Callable[..., Values]:
+    def locked(*arguments: Values) -> Values:
         with lock:
-            return replay(*given)
+            return replay(*arguments)
 
     return replay if lock is None else locked
 
 
 class _Recorder(TorchFunctionMode):
+    """Runs each PyTorch call that is made in its `with` block, and appends a description of the call to `calls`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self._random_state = torch.get_rng_state()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in _LAYOUT and not isinstance(result := func(*args, **kwargs), Tensor):
-            return result
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _METADATA_QUERIES:
+            answer = func(*args, **kwargs)
+            if not isinstance(answer, Tensor):  # A tensor, as from `x.T` or `x.type(dtype)`, is recorded below.
+                return answer
+
         reads = tensors_in([*args, *kwargs.values()])
-        versions = list(map(_upstream.version, reads))
+        versions = [_upstream.version(tensor) for tensor in reads]  # PyTorch's count of in-place writes.
         result = func(*args, **kwargs)
-        writes = [each for each, version in zip(reads, versions, strict=True) if _upstream.version(each) != version]
-        if None in versions:  # In inference mode nothing counts writes, so the call's form must tell.
-            targets = [result, args[:1] if name == "__setitem__" or re.search("[a-z]_$", name) else ()]
-            written = set(map(id, tensors_in(targets))) if _may_write(name, kwargs) else set()
-            writes += [each for each in reads if each.is_inference() and id(each) in written]
-        is_random = name not in _NEVER_RANDOM and (self._has_drawn() or kwargs.get("generator") is not None)
-        by_mask = name == "__getitem__" and any(each.dtype == torch.bool for each in reads[1:])
-        decides = by_mask or name in _SHAPED_BY_VALUES or not (writes or tensors_in(result))
-        self.calls.append(Call(func, args, kwargs, reads, result, writes, is_random, decides))
+        writes = [tensor for tensor, before in zip(reads, versions, strict=True) if _upstream.version(tensor) != before]
+        if None in versions:  # An inference tensor has no such count.
+            written_ids = {id(tensor) for tensor in _guess_writes(name, args, kwargs, result)}
+            writes += [tensor for tensor in reads if tensor.is_inference() and id(tensor) in written_ids]
+
+        is_random = name not in _NEVER_RANDOM and (self._random_state_changed() or kwargs.get("generator") is not None)
+        indexes_by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in reads[1:])
+        gives_python_object = not writes and not tensors_in(result)
+        reveals_data = indexes_by_mask or name in _DATA_DEPENDENT_SHAPE or gives_python_object
+        self.calls.append(Call(func, args, kwargs, result, reads, writes, is_random, reveals_data))
         return result
 
-    def _has_drawn(self) -> bool:
-        before, self._random_state = self._random_state, torch.get_rng_state()
+    def _random_state_changed(self) -> bool:
+        """Whether the global random generator has been used since the last call of this method."""
+        before = self._random_state
+        self._random_state = torch.get_rng_state()
         return not before.equal(self._random_state)
 
 
-def _may_write(name: str, kwargs: dict[str, Any]) -> bool:
-    return (name.endswith("_") and not name.startswith("__get")) or bool(kwargs.get("inplace")) or "out" in kwargs
+def _guess_writes(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor]:
+    """List the tensors that a call may have written to, going by PyTorch's conventions for names and arguments."""
+    if name == "__setitem__" or re.search("[a-z]_$", name):  # Such as `add_`. These write to their first argument.
+        return tensors_in([result, args[:1]])
+    # The other in-place calls, such as `__iadd__`, return the tensor that they have written to.
+    is_operator = name.endswith("_") and not name.startswith("__get")
+    if is_operator or kwargs.get("inplace") or "out" in kwargs:
+        return tensors_in(result)
+    return []
 
 
-def _replay(calls: list[Call], inputs: list[Leaves], result: Leaves, held: set[int]) -> Callable[..., Values] | None:
-    """A function that makes `calls` again, or `None` if that might not be what the code would do."""
-    outputs = {key: value for key, value in result.items() if not _is_same(value, inputs[-1].get(key))}
-    if not all(isinstance(value, Tensor) for value in outputs.values()):
+def _make_replay(
+    calls: list[Call], inputs: list[Leaves], result: Leaves, settings: Settings
+) -> Callable[..., Values] | None:
+    """Turn a recording into a replay, or return `None` if a replay might not do what the recorded code would.
+
+    The code may have branched on a tensor of its owner, such as a flag. `settings` then watches that tensor's contents.
+    """
+    if _reveals_changing_data(calls, inputs):
         return None
-    removed = [key for key in inputs[-1] if key not in result]
-    return compiled(_needed(calls, list(outputs.values())), inputs, outputs, removed, held)
+    branched_on = [tensor for tensor in _revealed_tensors(calls) if id(tensor) in settings.tensor_ids]
+    if not all(fits_numpy(tensor) for tensor in branched_on):  # Contents are compared through NumPy.
+        return None
+    updated = inputs[-1]
+    outputs = {key: leaf for key, leaf in result.items() if not _is_same_leaf(leaf, updated.get(key))}
+    if not all(isinstance(leaf, Tensor) for leaf in outputs.values()):
+        return None
+    removed_keys = [key for key in updated if key not in result]
+    replay = compile_replay(_needed_calls(calls, outputs), inputs, outputs, removed_keys, settings.tensor_ids)
+    if replay is not None:
+        settings.watch_contents(branched_on)
+    return replay
 
 
-def _is_same(new: Any, old: Any) -> bool:
+def _is_same_leaf(new: Any, old: Any) -> bool:
+    """Whether an entry is unchanged. The batch size of a nested tensordict is an entry too, and is compared by `==`."""
     return new is old or (type(new) is type(old) is torch.Size and new == old)
 
 
-def _read_for_decisions(calls: list[Call]) -> list[Tensor]:
-    """The tensors from which Python has seen a value, and all that those were made from."""
-    read: dict[int, Tensor] = {}
-    for call in reversed(calls):
-        if call.decides or not read.keys().isdisjoint(map(id, tensors_in(call.result))):
-            read |= {id(each): each for each in call.reads}
-    return list(read.values())
-
-
-def _decides_by_data(calls: list[Call], inputs: list[Leaves]) -> bool:
-    changing = [*tensors_in([list(values.values()) for values in inputs]), *(t for call in calls for t in call.writes)]
-    varying = set(map(_memory, changing))
+def _reveals_changing_data(calls: list[Call], inputs: list[Leaves]) -> bool:
+    """Whether Python code has seen data that derives from an input, a random number, or a tensor that is written to."""
+    changing = []
+    for leaves in inputs:
+        changing += tensors_in(list(leaves.values()))
     for call in calls:
-        if call.is_random or not varying.isdisjoint(map(_memory, call.reads)):
-            if call.decides:
+        changing += call.writes
+    changing_storages = _storages(changing)  # Storages are compared, so that a view counts as its base does.
+    for call in calls:
+        if call.is_random or changing_storages & _storages(call.reads):
+            if call.reveals_data:
                 return True
-            varying.update(map(_memory, tensors_in(call.result)))
+            changing_storages |= _storages(tensors_in(call.result))
     return False
 
 
-def _needed(calls: list[Call], outputs: list[Tensor]) -> list[Call]:
-    """Those of `calls` that lead to `outputs`, change a tensor or draw a random number."""
-    wanted, needed = set(map(id, outputs)), []
+def _revealed_tensors(calls: list[Call]) -> list[Tensor]:
+    """List the tensors whose data Python code has seen, and all tensors from which those were computed."""
+    revealed: dict[int, Tensor] = {}
     for call in reversed(calls):
-        if call.writes or call.is_random or not wanted.isdisjoint(map(id, tensors_in(call.result))):
-            wanted.update(map(id, call.reads))
+        if call.reveals_data or any(id(tensor) in revealed for tensor in tensors_in(call.result)):
+            revealed |= {id(tensor): tensor for tensor in call.reads}
+    return list(revealed.values())
+
+
+def _needed_calls(calls: list[Call], outputs: Leaves) -> list[Call]:
+    """Select the calls that lead to `outputs`, write to a tensor or draw a random number."""
+    needed_ids = {id(tensor) for tensor in outputs.values()}
+    needed = []
+    for call in reversed(calls):
+        if call.writes or call.is_random or any(id(tensor) in needed_ids for tensor in tensors_in(call.result)):
+            needed_ids.update(id(tensor) for tensor in call.reads)
             needed.append(call)
     return needed[::-1]
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _storages(tensors: list[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+class LibraryWatch:
+    """Notices that recorded library code might behave differently: it has been patched, or a global mode has changed.
+
+    A *namespace* is the `__dict__` of a module or a class. The collector checks this watch between batches.
+    """
+
+    def __init__(self) -> None:
+        self._watch = Watch()
+        self._watch.add_reading(_global_modes)
+        self._watched_names: dict[int, set[str]] = {}  # By the id of their namespace.
+
+    def add(self, frames: Collection[FrameType]) -> None:
+        """Watch what the functions of `frames` are called, and each name that they use, wherever it may be defined."""
+        names: set[str] = set()
+        namespaces = list(_PYTORCH_NAMESPACES)
+        for frame in frames:
+            names.update((frame.f_code.co_name, *frame.f_code.co_names))
+            namespaces += _namespaces_of(frame)
+        distinct = {id(namespace): namespace for namespace in namespaces}
+        for namespace_id, namespace in distinct.items():
+            if namespace_id not in self._watched_names:
+                self._watched_names[namespace_id] = set()
+                self._watch.add_reading(namespace.__len__)  # Patching an inherited method adds a name to the subclass.
+            new_names = (names & namespace.keys()) - self._watched_names[namespace_id]
+            self._watch.add_keys(namespace, new_names)
+            self._watched_names[namespace_id] |= new_names
+
+    def is_unchanged(self) -> bool:
+        return self._watch.is_unchanged()
+
+
+def _namespaces_of(frame: FrameType) -> list[dict[str, Any]]:
+    """List where a patch could change the function of `frame`: its module, its class, and the class of its `self`."""
+    code = frame.f_code
+    instance = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+    class_name, _, _ = code.co_qualname.partition(".")
+    namespaces = [frame.f_globals]
+    for cls in (type(instance), frame.f_globals.get(class_name)):
+        if isinstance(cls, type):
+            namespaces += [dict_of_class(base) for base in cls.__mro__ if base is not object]
+    return namespaces
+
+
+def _global_modes() -> tuple[Any, ...]:
+    pytorch_modes = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype())
+    return (*pytorch_modes, exploration_type(), recurrent_mode(), composite_lp_aggregate(), skip_existing())

@@ -1,13 +1,15 @@
-"""Noticing, at each step, that the user has edited an object whose code the lean path doesn't run.
+"""`Settings`: noticing, at each step, that the user has edited an object whose code the lean path doesn't run.
 
-The lean path is the collector's fast loop. It runs a quicker equivalent in the place of a stock transform or network.
-That equivalent is right only while the object has the attributes that it had when the equivalent was made.
+The lean path is the collector's fast loop. It runs a quicker equivalent in the place of a *stock* (unmodified TorchRL
+or PyTorch) transform or network. That equivalent is right only while the object has the attributes that it had when the
+equivalent was made. *Values* are a step's data as a flat dict of NumPy arrays.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,41 +25,48 @@ GLOBAL_HOOKS = (torch.nn.modules.module._global_forward_hooks, torch.nn.modules.
 
 
 class Settings:
-    """Watches the attributes of `owner` and of all the objects in it, except for the insides of `parts`.
+    """Watches the attributes of `owner` and of all objects inside it, and PyTorch's global hooks.
+
+    Replacing an object in `ignoring` counts as an edit, but a change inside that object doesn't.
 
     Attributes:
-        tensors: The ids of the tensors and arrays in `owner`.
+        tensor_ids: The ids of the tensors and arrays in `owner`.
     """
 
-    def __init__(self, owner: Any, parts: Iterable[Any] = ()) -> None:
-        left_out = {id(part) for part in parts}
+    def __init__(self, owner: Any, ignoring: Iterable[Any] = ()) -> None:
+        ignored_ids = {id(value) for value in ignoring}
 
-        def is_left_out(value: Any) -> bool:
-            # Only containers, tuples and tensors are entered. A weak reference may lead to the env around `owner`.
-            return id(value) in left_out or not (is_container(value) or isinstance(value, tuple | Tensor | np.ndarray))
+        def is_skipped(value: Any) -> bool:
+            # A container is a dict, a list, a set or a plain Python object, such as a module. Other objects are
+            # skipped: a transform's weak reference, for example, would lead to the whole env around it.
+            is_walked = is_container(value) or isinstance(value, tuple | Tensor | np.ndarray)
+            return id(value) in ignored_ids or not is_walked
 
-        objects = [visit.value for visit in walk((owner, GLOBAL_HOOKS), skip=is_left_out)]
+        objects = [visit.value for visit in walk((owner, GLOBAL_HOOKS), skip=is_skipped)]
         arrays = [value for value in objects if isinstance(value, Tensor | np.ndarray)]
-        self.tensors = {id(array) for array in arrays}
+        self.tensor_ids = {id(array) for array in arrays}
         self._attributes = Watch()
         self._attributes.add_objects(value for value in objects if is_container(value))
         self._layouts = Watch()
         self._layouts.add_reading(lambda: [_layout(array) for array in arrays])
 
-    def with_values_of(self, tensors: Iterable[Tensor]) -> Self:
-        """Also count a write to one of `tensors` as an edit. Use this for tensors on whose values the code branches."""
+    def watch_contents(self, tensors: Iterable[Tensor]) -> None:
+        """Also count a write to one of `tensors` as an edit. Use this for tensors on which the stock code branches."""
         for tensor in tensors:
-            self._attributes.add_reading(lambda tensor=tensor: as_value(tensor).tobytes())  # type: ignore[misc]
-        return self
+            self._attributes.add_reading(functools.partial(_contents, tensor))
 
     def is_unchanged_since_last_batch(self) -> bool:
-        """Check the attributes, and also the dtype, the shape and the device of each tensor, which takes longer."""
+        """Check the attributes, and also each tensor's dtype, shape and device, which is too slow for every step."""
         return self._layouts.is_unchanged() and self._attributes.is_unchanged()
 
     def while_unchanged(self, quick: Callable[..., Values], stock: Callable[..., Values]) -> Callable[..., Values]:
         """Return a function that calls `quick` as long as the attributes are unchanged, and otherwise `stock`."""
         is_unchanged = self._attributes.is_unchanged
         return lambda *values: quick(*values) if is_unchanged() else stock(*values)
+
+
+def _contents(tensor: Tensor) -> bytes:
+    return as_value(tensor).tobytes()
 
 
 def _layout(array: Any) -> tuple[Any, ...] | None:

@@ -1,17 +1,24 @@
-"""Transforms around a source, as `TransformedEnv` runs them: replaced, recorded, or called as they are."""
+"""`TransformedSource`: the equivalent of `TransformedEnv` for the lean path, which is the collector's fast loop.
+
+A *source* steps and resets a simulator on *values*, which are flat dicts of NumPy arrays (*leaves* are such dicts of
+tensors). A *known* transform is one of the types listed below, neither subclassed nor patched. Most known transforms
+are *recorded*: they run once, and later steps only repeat their tensor operations. This package's `ObservationNorm` and
+its device *cast* are replaced by NumPy code. In this loop the cast moves nothing, and only *narrows* float64 to
+float32. Unknown transforms are called with tensordicts.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from tensordict import NestedKey
 from torchrl import envs
 from torchrl.envs import Transform
 
-from ... import _upstream
 from ..._transfer.paths import path_of
 from ..._transfer.tensors import NARROW, NUMPY_DTYPES
 from ..._transfer.users_code import is_stock, is_users
@@ -20,6 +27,7 @@ from ..._transforms.norm import OUTLIER, ObservationNorm
 from ..._transforms.raw import KeepRaw
 from .parts import Parts
 from .settings import Settings
+from .sources import Source
 from .values import (
     Leaves,
     Unsupported,
@@ -36,214 +44,258 @@ from .values import (
 )
 
 Stage = Callable[[Values, Values], Values]
-"""From the input of a step or a reset, and its output so far, to that output after one more transform."""
+"""A transform's `_step` or `_reset`, for values. From the inputs and the output so far, it gives the new output."""
 
-_RECORDED = (
+Inverse = Callable[[Values], Values]
+"""A transform's `_inv_call`, for values. It takes a step's inputs, and gives the inputs for the env below."""
+
+_RECORDED_TYPES = (
     *(envs.StepCounter, envs.RewardSum, envs.InitTracker, envs.DoubleToFloat, envs.DTypeCastTransform),
     *(envs.ObservationNorm, envs.VecNormV2, envs.RewardScaling, envs.RewardClipping, envs.ClipTransform),
     *(envs.SignTransform, envs.ToTensorImage, envs.GrayScale, envs.Resize, envs.CenterCrop, envs.Crop),
     *(envs.CatFrames, envs.CatTensors, envs.TensorDictPrimer, envs.FlattenObservation, envs.PermuteTransform),
     *(envs.RenameTransform, envs.ExcludeTransform, envs.SelectTransform, envs.UnsqueezeTransform, KeepRaw),
 )
-"""These keep all their state in tensors."""
+"""These keep all their state in tensors, so their tensor operations are all that they do."""
 
-_FLOATS = (torch.float32, torch.float64)
-_NARROW = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROW.items()}
-
-KNOWN = (*_RECORDED, ObservationNorm, SafeDeviceCast, KeyedDeviceCast)
-_BASE = dict(vars(Transform))
+_KNOWN_TYPES = (*_RECORDED_TYPES, ObservationNorm, SafeDeviceCast, KeyedDeviceCast)
+_BASE_METHODS = dict(vars(Transform))  # This is a copy, so a later patch of `Transform` counts as an override.
+_NARROW_DTYPES = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROW.items()}
 
 
-class Source(Protocol):
-    """One or several simulators. Whatever it returns has memory of its own."""
+class TransformedSource:
+    """A source that applies `transforms` to `source`. It raises `Unsupported` for a transform that needs a real env.
 
-    shape: torch.Size
-    takes_input: bool  # Whether code that is called as it is gets the input, and so may read or edit any of it.
-
-    def step(self, now: Values, ahead: Values) -> Values:
-        """The outcome of the action in `now`. A policy has written `ahead` under `"next"`."""
-
-    def reset(self, mask: np.ndarray) -> Values:
-        """New episodes where `mask` holds. The other members' entries are what TorchRL's env would give."""
-
-
-class Stack:
-    """`source` under `transforms`."""
+    `parts` wraps each transform's code as recorded, replaced or called. `device` is the simulator's.
+    """
 
     def __init__(
         self, source: Source, transforms: Sequence[Transform], parts: Parts, device: torch.device | None
     ) -> None:
-        self.shape, self._source, self._parts, self._device = source.shape, source, parts, device
-        self._unknown = [each for each in transforms if not _is_known(each)]
         for transform in transforms:
-            _check(transform)
-        readers = [each for each in self._unknown if _defines(each, "step") or each.in_keys_inv]
-        self.takes_input = source.takes_input or bool(readers)
-        self._inverses = [inverse for each in reversed(transforms) if (inverse := self._inverse(each))]
-        self._steps = [self._stage(each, "step") for each in transforms]
-        self._resets = [self._stage(each, "reset") for each in transforms]
+            if _needs_real_env(transform):
+                raise Unsupported(f"the transform {type(transform).__name__} runs code before a step or a reset")
+        self.shape = source.shape
+        self._source = source
+        self._parts = parts
+        self._device = device
+        self._unknown = [transform for transform in transforms if not _is_known(transform)]
+        # Whether unknown code gets a step's inputs, and so may read or edit any of them.
+        self.exposes_inputs = source.exposes_inputs or any(
+            _overrides(transform, "_step") or transform.in_keys_inv for transform in self._unknown
+        )
+        inverses = [self._make_inverse(transform) for transform in reversed(transforms)]
+        self._inverses = [inverse for inverse in inverses if inverse is not None]
+        self._step_stages = [self._make_stage(transform, "_step") for transform in transforms]
+        self._reset_stages = [self._make_stage(transform, "_reset") for transform in transforms]
 
-    def step(self, now: Values, ahead: Values) -> Values:
-        now = dict(now)
+    def step(self, inputs: Values, prefilled: Values) -> Values:
+        """Return the entries for `"next"`. `prefilled` is what the policy has written there, such as a memory."""
+        inputs = dict(inputs)  # The inverses edit the dict, and the caller stores the original in the batch.
         for inverse in self._inverses:
-            now = inverse(now)
-        outcome = self._source.step(now, ahead)
-        if ahead:
-            outcome = ahead | outcome
-        for stage in self._steps:
-            outcome = stage(now, outcome)
-        return outcome
+            inputs = inverse(inputs)
+        output = self._source.step(inputs, prefilled)
+        if prefilled:
+            output = prefilled | output
+        for stage in self._step_stages:
+            output = stage(inputs, output)
+        return output
 
     def reset(self, mask: np.ndarray) -> Values:
-        request, fresh = {"_reset": mask.copy()}, self._source.reset(mask)
-        for stage in self._resets:
-            fresh = stage(request, fresh)
-        return fresh
+        """Reset the sub-envs in `mask`."""
+        inputs = {"_reset": mask.copy()}
+        output = self._source.reset(mask)
+        for stage in self._reset_stages:
+            output = stage(inputs, output)
+        return output
 
-    def _stage(self, transform: Transform, role: str) -> Stage:
+    def _make_stage(self, transform: Transform, method: str) -> Stage:
+        """Return the quickest equivalent of `method`, which is `"_step"` or `"_reset"`."""
         if transform in self._unknown:
-            return self._called(transform, role)
+            return self._unknown_stage(transform, method)
         if isinstance(transform, DeviceCast):
-            return _narrowing(transform, self.takes_input, copies=bool(self._unknown))
+            return _cast_stage(transform, self.exposes_inputs, copies_all=bool(self._unknown))
         if isinstance(transform, ObservationNorm):
-            settings = Settings(transform, [transform.stats.pending, transform.latest])
-            quick, stock = _normalising(transform, role == "reset"), on_values(self._method(transform, role))
-            return self._parts.replaced(settings.with_values_of([transform.standard_normal]), quick, stock)
-        return self._lean(transform, role)
+            # The NumPy code serves until the user edits the transform. Its records of raw frames change at every step.
+            settings = Settings(transform, ignoring=[transform.stats.pending, transform.latest])
+            settings.watch_contents([transform.standard_normal])
+            in_numpy = _norm_stage(transform, is_reset=method == "_reset")
+            return self._parts.replaced(settings, in_numpy, on_values(self._on_leaves(transform, method)))
+        return self._recorded(transform, method)
 
-    def _inverse(self, transform: Transform) -> Callable[[Values], Values] | None:
-        if not isinstance(transform, DeviceCast):
-            make = self._called if transform in self._unknown else self._lean
-            return make(transform, "inverse") if transform.in_keys_inv else None
-        return _widening(transform, self.takes_input)
+    def _make_inverse(self, transform: Transform) -> Inverse | None:
+        """Return the quickest equivalent of `_inv_call`, or `None` if that would do nothing."""
+        if isinstance(transform, DeviceCast):
+            return _cast_inverse(transform, self.exposes_inputs)
+        if not transform.in_keys_inv:
+            return None
+        if transform in self._unknown:
+            name = f"the transform {type(transform).__name__}"
+            return self._parts.called(self._on_leaves(transform, "_inv_call"), name)
+        return self._recorded(transform, "_inv_call")
 
-    def _method(self, transform: Transform, role: str) -> Callable[..., Leaves]:
-        def function(*given: Leaves) -> Leaves:
-            method = getattr(transform, _upstream.TRANSFORM_METHODS[role])
-            return leaves_of(method(*(tensordict_of(leaves, self.shape) for leaves in given)))
+    def _on_leaves(self, transform: Transform, method: str) -> Callable[..., Leaves]:
+        """Wrap a method of `transform`, which takes and returns tensordicts, as a function of leaves."""
 
-        return function
+        def call(*arguments: Leaves) -> Leaves:
+            tensordicts = [tensordict_of(leaves, self.shape) for leaves in arguments]
+            return leaves_of(getattr(transform, method)(*tensordicts))
 
-    def _lean(self, transform: Transform, role: str) -> Callable[..., Values]:
-        if not getattr(transform, "initialized", True):  # The call that makes its tensors isn't what later ones are.
-            return on_values(self._method(transform, role))
-        return self._parts.recorded(self._method(transform, role), transform, role)
+        return call
 
-    def _called(self, transform: Transform, role: str) -> Callable[..., Values]:
-        """What the transform adds to the input, a later one may read. Most never look at that, and it stays empty."""
-        name, shape, device = _upstream.TRANSFORM_METHODS[role], self.shape, self._device
-        label = f"the transform {type(transform).__name__}"
-        if role == "inverse":
-            return self._parts.as_it_is(self._method(transform, role), label)
-        given: list[Values] = [{}]
+    def _recorded(self, transform: Transform, method: str) -> Callable[..., Values]:
+        function = self._on_leaves(transform, method)
+        # A transform that isn't initialised creates its tensors in its first call, which later calls mustn't repeat.
+        if not getattr(transform, "initialized", True):
+            return on_values(function)
+        return self._parts.recorded(function, transform, method)
 
-        def function(output: Leaves) -> Leaves:
-            data = tensordict_of(to_leaves(given[0]), shape) if role == "reset" or _defines(transform, role) else None
-            result = getattr(transform, name)(data, tensordict_of(output, shape, device))
-            if data is not None:
-                given[0].update(to_values(leaves_of(data)))
+    def _unknown_stage(self, transform: Transform, method: str) -> Stage:
+        """Return a stage that calls `method` with tensordicts."""
+        # The inputs reach `call` through this variable, since an argument would be converted to leaves at every step.
+        current_inputs: Values = {}
+
+        def call(output: Leaves) -> Leaves:
+            # The base class's `_step` ignores the inputs, so their tensordict needn't be built for it.
+            needs_inputs = method == "_reset" or _overrides(transform, method)
+            input_data = tensordict_of(to_leaves(current_inputs), self.shape) if needs_inputs else None
+            result = getattr(transform, method)(input_data, tensordict_of(output, self.shape, self._device))
+            if input_data is not None:  # A later transform may read what this one has added to the inputs.
+                current_inputs.update(to_values(leaves_of(input_data)))
             return leaves_of(result)
 
-        call = self._parts.as_it_is(function, label)
+        call_on_values = self._parts.called(call, f"the transform {type(transform).__name__}")
 
-        def stage(now: Values, output: Values) -> Values:
-            given[0] = now
-            return call(output)
+        def stage(inputs: Values, output: Values) -> Values:
+            nonlocal current_inputs
+            current_inputs = inputs
+            return call_on_values(output)
 
         return stage
 
 
 def _is_known(transform: Transform) -> bool:
-    is_stateless = isinstance(transform, envs.VecNormV2) and not transform.stateful
-    return type(transform) in KNOWN and is_stock(transform) and not is_stateless
+    if isinstance(transform, envs.VecNormV2) and not transform.stateful:  # Its statistics travel in the data.
+        return False
+    return type(transform) in _KNOWN_TYPES and is_stock(transform)
 
 
-def _defines(transform: Transform, role: str) -> bool:
-    """Whether `transform` has more than the base class does for `role`."""
-    name = _upstream.TRANSFORM_METHODS.get(role, role)
-    return (method := getattr(type(transform), name)) is not _BASE[name] or name in vars(transform) or is_users(method)
+def _overrides(transform: Transform, name: str) -> bool:
+    """Whether the method `name` of `transform` is anything but TorchRL's default, from the class `Transform`."""
+    method = getattr(type(transform), name)
+    return method is not _BASE_METHODS[name] or name in vars(transform) or is_users(method)
 
 
-def _check(transform: Transform) -> None:
-    if isinstance(transform, DeviceCast):
-        is_plain = _is_known(transform)
-    elif type(transform) is envs.TensorDictPrimer and is_stock(transform):
-        is_plain = not transform.call_before_env_reset
-    else:  # An inverse of its own may hold members still, or step the simulator.
-        is_doubtful = _defines(transform, "inverse") or (transform.enable_inv_on_reset and transform.in_keys_inv)
-        is_plain = _is_known(transform) or not (
-            is_doubtful or any(_defines(transform, name) for name in _upstream.AROUND_STEPS)
-        )
-    if not is_plain:
-        raise Unsupported(f"the transform {type(transform).__name__} acts before a step or a reset")
+def _needs_real_env(transform: Transform) -> bool:
+    """Whether `transform` may do something before a step or a reset that only `TransformedEnv` would carry out."""
+    if _is_known(transform):
+        return type(transform) is envs.TensorDictPrimer and transform.call_before_env_reset
+    if isinstance(transform, DeviceCast):  # It is subclassed or patched, so `_cast_inverse` can't stand in for it.
+        return True
+    # A custom `_inv_call` may exclude sub-envs from the step, or step the simulator itself. The other two methods run
+    # before the simulator's reset, and between one step and the next.
+    if any(_overrides(transform, name) for name in ("_inv_call", "_reset_env_preprocess", "_post_step_mdp_hooks")):
+        return True
+    return bool(transform.enable_inv_on_reset and transform.in_keys_inv)
 
 
-def _narrowing(cast: DeviceCast, is_all_read: bool, copies: bool) -> Stage:
-    """With `copies`, a transform may have kept what it has given."""
-    side = cast.crossing.simulator
-    read_again = () if side is None else side.rereads if is_all_read else side.dtypes  # The known ones declare that.
-    convert = with_errstate(np.ndarray.astype, all="ignore", over="raise")
+# Some outputs come back as inputs of the next step, such as the state of a stateless env. So that rounding errors don't
+# add up, `_cast_stage` saves their float64 originals in `cast.crossing.exact`, and `_cast_inverse` restores them.
+# `cast.crossing.simulator` describes the keys and dtypes that the env below the cast takes. It may be `None`.
 
-    def stage(given: Values, output: Values) -> Values:
+
+def _cast_stage(cast: DeviceCast, exposes_inputs: bool, copies_all: bool) -> Stage:
+    """Return a stage that narrows each float64 or complex128 output.
+
+    With `copies_all` the other outputs are copied, because an unknown transform may keep its results and edit them.
+    """
+    simulator = cast.crossing.simulator
+    reread_keys: Container[NestedKey] = ()
+    if simulator is not None:
+        # Known code reads only the inputs that its specs declare, which are the keys of `dtypes`.
+        reread_keys = simulator.rereads if exposes_inputs else simulator.dtypes
+    astype = with_errstate(np.ndarray.astype, all="ignore", over="raise")
+
+    def stage(inputs: Values, output: Values) -> Values:
         for key, value in output.items():
-            if type(value) is np.ndarray and value.dtype in _NARROW:
-                if key in read_again:
-                    resets = {"_reset": as_leaf(given["_reset"])} if "_reset" in given else None
-                    cast.crossing.exact.keep(path_of(key), as_leaf(value.copy()), resets=resets)
+            if type(value) is np.ndarray and value.dtype in _NARROW_DTYPES:
+                if key in reread_keys:
+                    reset_masks = {"_reset": as_leaf(inputs["_reset"])} if "_reset" in inputs else None
+                    cast.crossing.exact.keep(path_of(key), as_leaf(value.copy()), resets=reset_masks)
                 try:
-                    output[key] = convert(value, _NARROW[value.dtype])
-                except FloatingPointError:  # The cast has a warning for that.
+                    output[key] = astype(value, _NARROW_DTYPES[value.dtype])
+                except FloatingPointError:  # The value overflows float32. The cast's own code warns the user of that.
                     output[key] = as_value(cast.crossing.narrow(key, as_leaf(value)))
-            elif copies:
+            elif copies_all:
                 output[key] = copied(value)
         return output
 
     return stage
 
 
-def _widening(cast: DeviceCast, is_all_read: bool) -> Callable[[Values], Values] | None:
-    side, exact = cast.crossing.simulator, cast.crossing.exact
-    wide = set() if side is None else {key for key, dtype in side.dtypes.items() if dtype in NARROW}
-    if side is None or not (wide or is_all_read):
+def _cast_inverse(cast: DeviceCast, exposes_inputs: bool) -> Inverse | None:
+    """Return an inverse that widens the inputs which the env takes as float64, or `None` if there is nothing to do."""
+    simulator = cast.crossing.simulator
+    if simulator is None:
+        return None
+    originals = cast.crossing.exact
+    wide_keys = {key for key, dtype in simulator.dtypes.items() if dtype in NARROW}
+    if not wide_keys and not exposes_inputs:
         return None
 
-    def inverse(now: Values) -> Values:
-        for key in now if is_all_read else now.keys() & wide:
-            if key in wide or exact.has(path_of(key)):
-                now[key] = as_value(side.restore(path_of(key), exact.widened(path_of(key), as_leaf(now[key])), False))
-            elif key in side.inputs:
-                now[key] = copied(now[key])
-        return now
+    def inverse(inputs: Values) -> Values:
+        keys = inputs if exposes_inputs else inputs.keys() & wide_keys
+        for key in keys:
+            path = path_of(key)
+            if key in wide_keys or originals.has(path):
+                tensor = originals.widened(path, as_leaf(inputs[key]))  # Unedited elements get their digits back.
+                inputs[key] = as_value(simulator.restore(path, tensor, outputs_too=False))  # To the spec's dtype.
+            elif key in simulator.inputs:  # Unknown code may edit an action or a state, which the batch mustn't show.
+                inputs[key] = copied(inputs[key])
+        return inputs
 
     return inverse
 
 
-def _normalising(norm: ObservationNorm, resets: bool) -> Stage:
-    pairs, quickly, record = list(zip(norm.in_keys, norm.out_keys, strict=True)), _in_numpy(norm), norm.record
+def _norm_stage(norm: ObservationNorm, is_reset: bool) -> Stage:
+    """Return a stage that does what `norm` does: record each raw value for its statistics, and normalise it."""
+    key_pairs = list(zip(norm.in_keys, norm.out_keys, strict=True))
+    record = norm.record
+    try_in_numpy = _numpy_normaliser(norm)
 
-    def stage(given: Values, output: Values) -> Values:
-        for read, written in pairs:
-            if read in output:  # A reset has no reward.
-                raw = output[read]
-                record(read, raw if read == written else copy.deepcopy(raw), given["_reset"] if resets else None)
-                result = quickly(raw)
-                output[written] = as_value(norm.normalise(written, as_leaf(raw))) if result is None else result
+    def stage(inputs: Values, output: Values) -> Values:
+        for in_key, out_key in key_pairs:
+            if in_key not in output:  # For example, a reset has no reward.
+                continue
+            raw = output[in_key]
+            # `norm` keeps the raw array. If that also stays in the output, later code could edit it, so it is copied.
+            record(in_key, raw if in_key == out_key else copy.deepcopy(raw), inputs["_reset"] if is_reset else None)
+            result = try_in_numpy(raw)
+            output[out_key] = as_value(norm.normalise(out_key, as_leaf(raw))) if result is None else result
         return output
 
     return stage
 
 
-def _in_numpy(norm: ObservationNorm) -> Callable[[Any], np.ndarray | None]:
-    """`norm`'s arithmetic, to the same bits. It gives `None` for what `norm` would convert, or warn of."""
-    if not (norm.initialized and norm.loc.is_cpu and norm.loc.dtype == norm.scale.dtype in _FLOATS):
+def _numpy_normaliser(norm: ObservationNorm) -> Callable[[Any], np.ndarray | None]:
+    """Return a function that normalises an array to the same bits as `norm`.
+
+    The function gives `None` where `norm` has more to do: convert a dtype, or warn of a result beyond `OUTLIER`.
+    """
+    has_cpu_stats = norm.initialized and norm.loc.is_cpu
+    if not has_cpu_stats or norm.loc.dtype != norm.scale.dtype or norm.loc.dtype not in (torch.float32, torch.float64):
         return lambda value: None
-    loc, scale, is_standard = as_value(norm.loc), as_value(norm.scale), bool(norm.standard_normal)
+    loc, scale = as_value(norm.loc), as_value(norm.scale)  # These share memory with the tensors, and so see updates.
+    is_standard = bool(norm.standard_normal)
 
     def normalise(value: Any) -> np.ndarray | None:
         if type(value) is not np.ndarray or value.dtype != loc.dtype or not value.ndim:
             return None
         result = (value - loc) / scale if is_standard else value * scale + loc
-        is_small = np.vdot(result, result) <= OUTLIER**2  # Quicker than the peak, and nearly always enough.
-        return result if is_small or np.maximum.reduce(abs(result), None, initial=0) <= OUTLIER else None
+        # A small sum of squares rules out an outlier, and is quicker to compute than the largest element.
+        if np.vdot(result, result) <= OUTLIER**2:
+            return result
+        largest = np.maximum.reduce(abs(result), axis=None, initial=0)
+        return result if largest <= OUTLIER else None
 
     return normalise

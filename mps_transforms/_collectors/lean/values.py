@@ -1,7 +1,8 @@
-"""A step's data as a plain dict of arrays, and what the lean path may take the place of.
+"""The two forms of a step's data on the lean path, which is the collector's fast loop, and conversions between them.
 
-A simulator's step leaves NumPy's code in the processor's caches, and pushes PyTorch's out. So a small operation takes
-several times as long on a tensor.
+Both are flat dicts, in which an entry of a *group* (a nested tensordict) has a tuple as its key. *Leaves* contain
+tensors, and *values* contain NumPy arrays. The lean path uses values wherever it can. A simulator's step keeps NumPy's
+code in the processor's caches and pushes PyTorch's out, so a small operation takes several times as long on a tensor.
 """
 
 from __future__ import annotations
@@ -16,30 +17,33 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor
 
-from ... import _upstream
 from ..._transfer.tensors import fits_numpy
 
-Values = dict[NestedKey, Any]
-"""An array for each key. What NumPy can't hold, such as bfloat16 or text, is as a tensordict has it."""
-
 Leaves = dict[NestedKey, Any]
-"""The same with tensors."""
+"""A tensor for each key. Any other entry of a tensordict, such as text or a tensorclass, is kept whole."""
+
+Values = dict[NestedKey, Any]
+"""Leaves, with an array in the place of each tensor that NumPy can represent. A bfloat16 tensor stays a tensor."""
 
 BATCH_SIZE = "<batch size>"
-"""Under this name a group keeps a batch size that isn't its parent's, such as one with a dimension for agents."""
+"""If a group's batch size differs from its parent's, it is stored as an entry: `("agents", BATCH_SIZE)`."""
+
+DONE_FLAGS = ("done", "terminated", "truncated")
 
 
 class Unsupported(Exception):
-    """Something that only TorchRL's own loop can run. The message says what."""
+    """The lean path can't speed something up. The message is the reason, worded to come after "because"."""
 
 
 def as_value(leaf: Any) -> Any:
-    """`leaf` as an array on the same memory, if it can be one."""
-    return (leaf.detach() if leaf.requires_grad else leaf).numpy() if fits_numpy(leaf) else leaf
+    """Return an array that shares the memory of `leaf`, or `leaf` itself if NumPy can't represent it."""
+    if not fits_numpy(leaf):
+        return leaf
+    return leaf.detach().numpy() if leaf.requires_grad else leaf.numpy()
 
 
 def as_leaf(value: Any) -> Any:
-    """The reverse of `as_value`."""
+    """Return a tensor that shares the memory of `value`, or `value` itself if it isn't an array."""
     return torch.from_numpy(value) if type(value) is np.ndarray else value
 
 
@@ -51,60 +55,80 @@ def to_leaves(values: Values) -> Leaves:
     return {key: as_leaf(value) for key, value in values.items()}
 
 
-def leaves_of(data: TensorDictBase, group: tuple[str, ...] = ()) -> Leaves:
-    """A plain group is opened, and gives its batch size too if it has one of its own. Any other stays whole."""
+def on_values(function: Callable[..., Leaves]) -> Callable[..., Values]:
+    """Wrap `function`, which takes and returns leaves, so that it takes and returns values."""
+    return lambda *arguments: to_values(function(*map(to_leaves, arguments)))
+
+
+def leaves_of(data: TensorDictBase, prefix: tuple[str, ...] = ()) -> Leaves:
+    """Flatten `data`, putting `prefix` before each key. Only groups of the exact type `TensorDict` are flattened."""
     leaves: Leaves = {}
-    for name, value in data.items():
-        if type(value) is not TensorDict:
-            leaves[(*group, name) if group else name] = value
-            continue
-        leaves |= leaves_of(value, (*group, name))
-        if value.batch_size != data.batch_size:
-            leaves[*group, name, BATCH_SIZE] = value.batch_size
+    for name, entry in data.items():
+        if type(entry) is TensorDict:
+            leaves |= leaves_of(entry, (*prefix, name))
+            if entry.batch_size != data.batch_size:
+                leaves[*prefix, name, BATCH_SIZE] = entry.batch_size
+        else:
+            key = (*prefix, name) if prefix else name
+            leaves[key] = entry
     return leaves
 
 
 def tensordict_of(leaves: Leaves, shape: torch.Size, device: torch.device | None = None) -> TensorDict:
-    """The reverse of `leaves_of`. A group that stayed whole is copied, since an earlier frame may hold it."""
+    """Build a tensordict with the batch size `shape` from `leaves`. This reverses `leaves_of`."""
     entries: Leaves = {}
     groups: dict[str, Leaves] = {}
     for key, leaf in leaves.items():
         if type(key) is not str:
-            groups.setdefault(key[0], entries.setdefault(key[0], {}))[key[1] if len(key) == 2 else key[1:]] = leaf
+            name = key[0]
+            if name not in groups:
+                groups[name] = entries.setdefault(name, {})  # Adding the group here keeps the order of the keys.
+            inner_key = key[1] if len(key) == 2 else key[1:]
+            groups[name][inner_key] = leaf
+        elif type(leaf) is Tensor or not is_tensor_collection(leaf):
+            entries[key] = leaf
         else:
-            entries[key] = leaf if type(leaf) is Tensor or not is_tensor_collection(leaf) else leaf.copy()
+            entries[key] = leaf.copy()  # An earlier step may share this group, and mustn't see keys that are set later.
     for name, group in groups.items():
-        entries[name] = tensordict_of(group, group.pop(BATCH_SIZE, shape), device)
-    return _upstream.plain_tensordict(entries, shape, device)
+        group_shape = group.pop(BATCH_SIZE, shape)
+        entries[name] = tensordict_of(group, group_shape, device)
+    # The public constructor would check every entry, and these are known to fit.
+    return TensorDict._new_unsafe(entries, shape, device, nested=False)
 
 
-def layout_of(values: Values) -> dict[Any, Any]:
-    return {key: (getattr(each, "dtype", type(each)), getattr(each, "shape", None)) for key, each in values.items()}
+def layout_of(values: Values) -> dict[NestedKey, Any]:
+    """Return the dtype and the shape under each key. An entry without a dtype gives its type instead."""
+    return {key: (getattr(value, "dtype", type(value)), getattr(value, "shape", None)) for key, value in values.items()}
 
 
 def copied(value: Any) -> Any:
-    """`value` in memory of its own, with the same strides: a kernel's rounding can depend on them."""
-    return value.copy("K") if type(value) is np.ndarray else value if type(value) is torch.Size else value.clone()
+    """Copy `value` into new memory. The strides are kept, because a kernel's rounding can depend on them."""
+    if type(value) is np.ndarray:
+        return value.copy("K")
+    return value if type(value) is torch.Size else value.clone()
 
 
-def stack(column: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
-    """`np.stack`, also for what is no array."""
-    if set(map(type, column)) == {np.ndarray} and (out is None or type(out) is np.ndarray):
-        stacked = np.array(column) if len(column) > 1 else column[0][None]  # For small rows, np.stack is far slower.
-        stacked = np.moveaxis(stacked, 0, axis) if axis else stacked
-        if out is not None:
-            np.copyto(out, stacked)
-        return stacked.copy() if out is None else out
-    return as_value(torch.stack(list(map(as_leaf, column)), axis, **{} if out is None else {"out": as_leaf(out)}))
-
-
-def on_values(function: Callable[..., Leaves]) -> Callable[..., Values]:
-    """`function`, which takes and returns leaves, as a function of values."""
-    return lambda *given: to_values(function(*map(to_leaves, given)))
+def stack(rows: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
+    """Stack `rows` as `np.stack` does. Rows that aren't arrays go through `torch.stack`."""
+    are_arrays = set(map(type, rows)) == {np.ndarray} and (out is None or type(out) is np.ndarray)
+    if not are_arrays:
+        options = {} if out is None else {"out": as_leaf(out)}
+        return as_value(torch.stack(list(map(as_leaf, rows)), axis, **options))
+    # For small rows, `np.stack` is far slower than `np.array`. A single row needs only a view.
+    stacked = np.array(rows) if len(rows) > 1 else rows[0][np.newaxis]
+    if axis:
+        stacked = np.moveaxis(stacked, 0, axis)
+    if out is None:
+        return stacked.copy()
+    np.copyto(out, stacked)
+    return out
 
 
 def with_errstate(function: Callable[..., Any], **handling: Any) -> Callable[..., Any]:
-    """`function` under `np.errstate`, which is entered once, in a context of its own. Entering it is slow."""
+    """Wrap `function` so that it runs as if under `np.errstate(**handling)`, which is too slow to enter at each step.
+
+    NumPy keeps its error handling in a context variable. That is set once, in a context that is reused for each call.
+    """
     context = contextvars.Context()
     context.run(np.seterr, **handling)
     return functools.partial(context.run, function)

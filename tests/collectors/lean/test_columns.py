@@ -10,7 +10,7 @@ from mps_transforms._collectors.lean import loop
 @pytest.mark.parametrize("held", [1, 1000])
 @pytest.mark.parametrize("envs", [None, 3])
 def test_a_batch_that_is_stored_in_parts_is_the_same(held, envs, monkeypatch):
-    monkeypatch.setattr(loop, "HELD_BYTES", held)
+    monkeypatch.setattr(loop, "MAX_PENDING_BYTES", held)
     edits_its_input = acting(lambda x: x.mul_(0.5)[..., :2].clone())
     on_both_paths(lambda: (ready(lambda: Drift(sees="dict"), num_envs=envs), edits_its_input), init_random_frames=1)
 

@@ -10,10 +10,11 @@ from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from kit import acting, ready, tutorial_actor
 from lean_kit import ACTIONS, Drift, on_both_paths
+from tensordict import tensorclass
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules
-from torchrl.data import LazyTensorStorage, ReplayBuffer, Unbounded
+from torchrl.data import Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.objectives.value import GAE
 
 SEES = ["observation"]
@@ -284,3 +285,27 @@ def test_a_policy_that_begins_to_write_ahead_is_followed():
         return ready(Drift()), policy
 
     assert on_both_paths(make, trust_policy=True)[0]["action"].eq(1 / 9).all()  # TorchRL carries only a spec's keys.
+
+
+@tensorclass
+class Reading:
+    level: torch.Tensor
+
+
+class Gauge(envs.Transform):
+    """It reports the observation again, in a tensorclass."""
+
+    def _call(self, data):
+        return data.set("reading", Reading(data["observation"].float(), batch_size=data.batch_size))
+
+    def _reset(self, data, fresh):
+        return self._call(fresh)
+
+    def transform_observation_spec(self, spec):
+        spec["reading"] = Composite(level=Unbounded(spec["observation"].shape), shape=spec.shape, data_cls=Reading)
+        return spec
+
+
+def test_a_tensorclass_takes_its_new_values_when_only_some_sub_envs_reset():
+    batch = on_both_paths(lambda: (ready(Drift, Gauge(), num_envs=3), None))[0]
+    assert batch["next", "done"].any() and batch["reading", "level"].all()

@@ -40,7 +40,7 @@ CALLED = {
     "the transform StepCounter": patched,
     "has an info reader": lambda: ready("Pendulum-v1").auto_register_info_dict().set_info_dict_reader(),
     "the transform VecNormV2": lambda: ready("Pendulum-v1", envs.VecNormV2(["observation"], stateful=False)),
-    "unlike members": lambda: ready(envs.SerialEnv(2, lambda: envs.GymWrapper(Drift()), use_buffers=False)),
+    "differing sub-envs": lambda: ready(envs.SerialEnv(2, lambda: envs.GymWrapper(Drift()), use_buffers=False)),
     "whole env, because the Stepping has a step": lambda: ready(Stepping(Drift())),
     "whole env, because the transform Timer": lambda: ready(Drift(), envs.Timer()),
 }
@@ -125,4 +125,4 @@ def test_workers_take_it_and_give_torchrls_batch():
 def test_a_vector_env_that_resets_itself_is_called_as_it_is():
     vector = gymnasium.make_vec("Pendulum-v1", 2, "sync", vector_kwargs={"autoreset_mode": "SameStep"})
     with collecting(ready(vector)) as collector:
-        assert "the simulator GymWrapper, which" in repr(collector)
+        assert "the simulator GymWrapper, because it" in repr(collector)

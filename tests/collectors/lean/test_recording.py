@@ -12,7 +12,7 @@ from torchrl import envs
 from torchrl.modules import TanhNormal
 
 from mps_transforms import make_collector
-from mps_transforms._collectors.lean.recording import Recorded
+from mps_transforms._collectors.lean.recording import RecordedFunction
 from mps_transforms._collectors.lean.values import on_values
 
 HELD = {"gain": torch.tensor(2.0), "count": torch.tensor(0.0)}
@@ -72,7 +72,7 @@ def test_a_recording_gives_what_the_code_gives_or_is_not_used(name):
         calls.append(values)
         return values | {"y": code(values["x"])}
 
-    recorded = Recorded(function, HELD)
+    recorded = RecordedFunction(function, HELD)
     for call in (on_values(function), recorded):
         torch.manual_seed(0)
         HELD["count"].zero_()
@@ -82,7 +82,7 @@ def test_a_recording_gives_what_the_code_gives_or_is_not_used(name):
 
 @pytest.mark.usefixtures("as_a_library")
 def test_one_tensor_under_two_keys_is_told_apart():
-    recorded, same = Recorded(lambda values: values | {"y": values["a"] - 2 * values["b"]}, None), np.ones(1)
+    recorded, same = RecordedFunction(lambda values: values | {"y": values["a"] - 2 * values["b"]}, None), np.ones(1)
     recorded({"a": same, "b": same})
     assert recorded({"a": 5 * same, "b": same})["y"] == 3
 
@@ -91,7 +91,7 @@ def test_one_tensor_under_two_keys_is_told_apart():
 @pytest.mark.parametrize("edit", [lambda held: held["gain"].fill_(0), lambda held: held.update(gain=torch.zeros(()))])
 def test_an_edit_to_what_a_recording_has_decided_by_ends_its_use(edit):
     held = {"gain": torch.tensor(2.0)}
-    recorded = Recorded(lambda values: {"y": values["x"] + (1 if held["gain"] > 1 else 5)}, held)
+    recorded = RecordedFunction(lambda values: {"y": values["x"] + (1 if held["gain"] > 1 else 5)}, held)
     results = [recorded({"x": np.zeros(1)})["y"].item() for _ in range(2)]
     edit(held)
     assert [*results, recorded({"x": np.zeros(1)})["y"].item()] == [1, 1, 5]
@@ -99,7 +99,7 @@ def test_an_edit_to_what_a_recording_has_decided_by_ends_its_use(edit):
 
 def test_the_users_code_is_never_replayed():
     calls = []
-    recorded = Recorded(lambda values: calls.append(1) or {"y": values["x"] + 1}, None)
+    recorded = RecordedFunction(lambda values: calls.append(1) or {"y": values["x"] + 1}, None)
     assert [recorded({"x": np.ones(1)})["y"].item() for _ in range(3)] == [2] * 3 and len(calls) == 3
 
 

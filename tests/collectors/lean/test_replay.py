@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mps_transforms._collectors.lean.recording import Recorded
+from mps_transforms._collectors.lean.recording import RecordedFunction
 
 CODE = {
     "arithmetic": lambda a, b: -(((a + b) * 0.1 - b) ** 2) / (0.3 - a) / 7,
@@ -16,7 +16,7 @@ CODE = {
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "float16"])
 @pytest.mark.parametrize("name", CODE)
 def test_numpy_gives_pytorchs_bits_and_no_warning(name, dtype):
-    recorded = Recorded(lambda leaves: leaves | {"y": CODE[name](leaves["a"], leaves["b"])}, None)
+    recorded = RecordedFunction(lambda leaves: leaves | {"y": CODE[name](leaves["a"], leaves["b"])}, None)
     for _ in range(3):
         a, b = (torch.randn(2, 16, 37) * 10.0 ** torch.randint(-20, 20, (2, 16, 37))).to(getattr(torch, dtype))
         found, expected = recorded({"a": a.numpy(), "b": b.numpy()})["y"], CODE[name](a, b).numpy()
