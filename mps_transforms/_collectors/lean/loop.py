@@ -200,7 +200,9 @@ def _merge_partial_reset(inputs: Values, reset_output: Values, mask: np.ndarray)
         elif isinstance(value, Tensor):  # NumPy lacks its dtype.
             merged[key] = torch.where(as_leaf(masks[value.ndim]), reset_output.get(key, 0), inputs.get(key, 0))
         elif isinstance(value, TensorDictBase) or not is_non_tensor(value):  # A lazy stack or a tensorclass.
-            merged[key] = value.masked_fill(as_leaf(mask), 0)
+            merged[key] = value.masked_fill(as_leaf(mask if key in inputs else ~mask), 0)
+            if key in reset_output and not is_non_tensor(value):
+                merged[key] = reset_output[key].where(as_leaf(mask), merged[key], pad=0)
     return merged
 
 
