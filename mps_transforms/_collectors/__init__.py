@@ -1,1 +1,1 @@
-"""`make_collector`: TorchRL's collectors, with the actor and the batch each in its place."""
+"""The collectors that `make_collector` returns: TorchRL's own, acting on the CPU and delivering batches to the GPU."""

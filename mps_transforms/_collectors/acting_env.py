@@ -1,4 +1,9 @@
-"""The user's env as the actor sees it: the same simulator and transform objects, with another cast."""
+"""`ActingEnv`: the env that a collector steps. It shares the simulator and the transform objects of the user's env.
+
+The *simulator* is the env beneath all transforms. An env from `mps_ready`, a `ReadyEnv`, has a *cast* among its
+transforms, which converts float64 to float32 and moves the data to the GPU. A collector's policy, the *actor*, usually
+runs on the CPU instead. So an `ActingEnv` has a cast of its own, to the actor's device, in the place of the user's.
+"""
 
 from __future__ import annotations
 
@@ -24,112 +29,154 @@ from .._transfer.layers import unwrap
 from .._transfer.simulator_side import data_device_of
 from .._transforms.casts import DeviceCast, cast_to
 
-_open: weakref.WeakSet[ActingEnv] = weakref.WeakSet()
-
-
-def usable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
-    """`env` itself if a collector can share its transforms as they are, and else `mps_ready(env)`."""
-    if type(env) is TransformedEnv:
-        simulator, transforms = unwrap(env)
-        elsewhere = any(isinstance(t, DeviceCast | envs.DeviceCastTransform) for t in transforms)
-        uncalibrated = any(isinstance(t, envs.ObservationNorm) and not t.initialized for t in transforms)
-        in_order = (
-            not (elsewhere or uncalibrated or computes_on_cpu_but_reports_device(simulator))
-            and data_device_of(env) == CPU
-        )
-        if in_order and not any(map(is_on_device, env.transform.parameters())):
-            count_from_zero(simulator)
-            return env
-    return env if isinstance(env, ReadyEnv) else mps_ready(env, device=device)
-
-
-def split_at_cast(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
-    """The transforms of `env` before its cast, and those after it."""
-    transforms = unwrap(env)[1]
-    index = transforms.index(env.transform.cast) if isinstance(env, ReadyEnv) and transforms else len(transforms)
-    return transforms[:index], transforms[index + 1 :]
+_in_use: weakref.WeakSet[ActingEnv] = weakref.WeakSet()
+"""The envs of all collectors that haven't been shut down. Several may share one simulator."""
 
 
 class ActingEnv(ReadyEnv):
-    """Steps `owner`'s simulator and transforms for an actor on `device` that reads `keys`, or everything.
+    """Steps the simulator and the transforms of `user_env`, which keeps working between batches.
 
-    So statistics are shared and nothing is copied. What a collector adds, such as a step limit, is added here only.
-    `owner` keeps working between batches.
+    Nothing is copied, so the two envs share their statistics. A transform that a collector appends, such as a step
+    limit, goes into this env only.
+
+    Args:
+        user_env: A result of `shareable_env`.
+        device: The actor's device.
+        keys: The keys that the actor reads, which are then the only ones to go to the GPU. `None` means all.
     """
 
     base_env: EnvBase
+    _shared_transforms: Any
 
-    def __init__(self, owner: TransformedEnv, device: torch.device = CPU, keys: list[NestedKey] | None = None) -> None:
-        simulator, after = unwrap(owner)[0], split_at_cast(owner)[1]
-        if after and device == CPU:
+    def __init__(
+        self, user_env: TransformedEnv, device: torch.device = CPU, keys: list[NestedKey] | None = None
+    ) -> None:
+        simulator, _ = unwrap(user_env)
+        _, after_cast = split_at_cast(user_env)
+        if after_cast and device == CPU:
             raise ValueError(
-                f"{type(after[0]).__name__} runs on the device, after the cast, so the actor must be there too. "
+                f"{type(after_cast[0]).__name__} runs on the device, after the cast, so the actor must be there too. "
                 "Pass act_on='device' and use no workers, or keep that transform on the CPU."
             )
         super().__init__(simulator, Pipeline())
-        self.__dict__.update(owner=owner, _side=(device, None if after else keys), _borrowed=None, _holders=[])
-        self.__dict__["_own"] = [self._cast_for(simulator)]
-        self._follow_owner()
-        _open.add(self)
+        # Writing to `__dict__` keeps `nn.Module` from registering `user_env` as a submodule.
+        self.__dict__.update(
+            user_env=user_env,
+            actor_device=device,
+            _moved_keys=None if after_cast else keys,  # A transform after the cast may read any key.
+            _shared_transforms=None,  # The user's transforms in `self.transform`. `None` forces a rebuild.
+            _holders=[],  # While they are attached: each shared transform, with the `Compose` or env that it was in.
+        )
+        self.__dict__["_own_transforms"] = [self._make_cast(simulator)]  # The cast is always the last.
+        self._sync_with_user_env()
+        _in_use.add(self)
 
-    def _cast_for(self, simulator: EnvBase) -> DeviceCast:
-        device, keys = self._side
-        if device == CPU:  # A keyed cast leaves the data without a device, which spares the collector a `to` a step.
-            keys = [] if data_device_of(simulator) == CPU else None
-        return cast_to(device, keys)
+    def _make_cast(self, simulator: EnvBase) -> DeviceCast:
+        if self.actor_device != CPU:
+            return cast_to(self.actor_device, self._moved_keys)
+        if data_device_of(simulator) == CPU:
+            # Nothing needs to move. A cast of no keys only converts dtypes, and leaves the tensordict's device unset,
+            # which spares TorchRL's collector a call of `to` at each step.
+            return cast_to(CPU, keys=[])
+        return cast_to(CPU, keys=None)
 
-    def borrow(self) -> None:
-        """Until `give_back`, the owner's transforms see this env's specs, as action masks and counters need to."""
-        self.give_back()
-        self._follow_owner()
-        link_action_specs(self.owner)
-        self._holders.extend([(transform, _upstream.holder(transform)) for transform in self._borrowed])
-        for transform in self._borrowed:
+    def _sync_with_user_env(self) -> None:
+        """Rebuild this env's transforms if the user has added, removed or replaced any of theirs."""
+        before_cast, after_cast = split_at_cast(self.user_env)
+        # If the user's env calls an overridden `step` or `reset` of its simulator, this env must call it too.
+        self.transform.enters_publicly = calls_public_step(self.user_env)
+        # `unwrap` stops at a wrapper whose stepping is overridden. So its result changes when the user patches a
+        # method such as `step` on their env, or removes that patch.
+        simulator, _ = unwrap(self.user_env)
+        if simulator is not self.base_env:
+            self._shared_transforms = None
+            self._own_transforms[-1] = self._make_cast(simulator)
+            self.base_env = simulator  # This registers the submodule.
+            self.__dict__["base_env"] = simulator  # This makes it quick to read, without `nn.Module.__getattr__`.
+        if self._shared_transforms != before_cast + after_cast:
+            # `hold` sets the contents of the `Compose`, and becomes the container of the transforms in `own` only.
+            self.transform.hold([*before_cast, *self._own_transforms, *after_cast], own=self._own_transforms)
+            self._shared_transforms = before_cast + after_cast
+
+    def attach_transforms(self) -> None:
+        """Make this env the container of the user's transforms, until `detach_transforms`.
+
+        Action masks and step counters read their container's specs, and those must be on the actor's device.
+        """
+        self.detach_transforms()
+        self._sync_with_user_env()
+        link_action_specs(self.user_env)  # A mask that this env writes then reaches the user's action specs too.
+        self._holders.extend([(transform, _upstream.holder(transform)) for transform in self._shared_transforms])
+        for transform in self._shared_transforms:
             _upstream.set_holder(transform, self.transform)
 
-    def give_back(self) -> None:
-        """Undo `borrow`, or as much of it as took place."""
+    def detach_transforms(self) -> None:
+        """Undo `attach_transforms`, or as much of it as has taken place."""
         for transform, holder in self._holders:
             _upstream.set_holder(transform, holder)
         self._holders.clear()
 
-    def _follow_owner(self) -> None:
-        before, after = split_at_cast(self.owner)
-        self.transform.enters_publicly = calls_public_step(self.owner)
-        if (simulator := unwrap(self.owner)[0]) is not self.base_env:  # The owner has gained or lost steps of its own.
-            self._own[-1], self.base_env = self._cast_for(simulator), simulator
-            self.__dict__.update(base_env=simulator, _borrowed=None)
-        if self._borrowed != before + after:
-            self.transform.hold([*before, *self._own, *after], self._own)
-            self.__dict__["_borrowed"] = before + after
-
-    def insert_transform(self, index: int, transform: Any) -> Self:
-        return self.append_transform(transform)
-
     def append_transform(self, transform: Any) -> Self:
+        """Add `transform` just before the cast, where it runs on the simulator's device."""
         for added in as_transforms([transform]):
             move_state_to(added, data_device_of(self.base_env))
-            self._own.insert(-1, added)
-        self.__dict__["_borrowed"] = None
-        self._follow_owner()
+            self._own_transforms.insert(-1, added)
+        self._shared_transforms = None
+        self._sync_with_user_env()
         return self
 
+    def insert_transform(self, index: int, transform: Any) -> Self:
+        """Ignore `index`: the user's transforms stay together, so a collector's can only come after them."""
+        return self.append_transform(transform)
+
     def state_dict(self, **kwargs: Any) -> dict[str, Any]:
-        return state_of(self.owner, **kwargs)
+        return state_of(self.user_env, **kwargs)
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
-        load_state(self.owner, state_dict, **kwargs)
+        load_state(self.user_env, state_dict, **kwargs)
         self.empty_cache()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Less TorchRL's weak reference to the collector, which can't be pickled."""
+        """Leave out TorchRL's weak reference to the collector, which can't be pickled."""
         return {name: None if type(value) is weakref.ref else value for name, value in super().__getstate__().items()}
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Leave the simulator open: TorchRL calls this after the last batch, and when a collector is replaced."""
 
     def release(self, close: bool) -> None:
-        """Stop using the simulator and, if asked, close it unless another collector is using it."""
-        _open.discard(self)
-        if close and not self.is_closed and not any(other.base_env is self.base_env for other in _open):
-            self.owner.close(raise_if_closed=False)
+        """Stop using the simulator. With `close`, also close it, unless another collector is using it."""
+        _in_use.discard(self)
+        if close and not self.is_closed and not any(other.base_env is self.base_env for other in _in_use):
+            self.user_env.close(raise_if_closed=False)
+
+
+def shareable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
+    """Return `env` itself if an `ActingEnv` can share its transforms as they are, and otherwise `mps_ready(env)`."""
+    if isinstance(env, ReadyEnv):
+        return env
+    if type(env) is TransformedEnv and _is_calibrated_and_on_cpu(env):
+        simulator, _ = unwrap(env)
+        count_from_zero(simulator)  # TorchRL misreads a discrete space that doesn't start at 0. This corrects it.
+        return env
+    return mps_ready(env, device=device)
+
+
+def _is_calibrated_and_on_cpu(env: TransformedEnv) -> bool:
+    """Tell whether no part of `env` involves the GPU, and each of its normalisers has statistics."""
+    simulator, transforms = unwrap(env)
+    if any(isinstance(transform, DeviceCast | envs.DeviceCastTransform) for transform in transforms):
+        return False
+    if any(isinstance(transform, envs.ObservationNorm) and not transform.initialized for transform in transforms):
+        return False
+    if computes_on_cpu_but_reports_device(simulator) or data_device_of(env) != CPU:
+        return False
+    return not any(is_on_device(parameter) for parameter in env.transform.parameters())
+
+
+def split_at_cast(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
+    """Return the transforms of `env` before its cast, and those after it. With no cast, all count as before."""
+    _, transforms = unwrap(env)
+    if not (isinstance(env, ReadyEnv) and transforms):
+        return list(transforms), []
+    index = transforms.index(env.transform.cast)
+    return transforms[:index], transforms[index + 1 :]

@@ -1,4 +1,4 @@
-"""What every collector of ours does with a finished batch."""
+"""Moving a collector's finished batch to the device where the user wants it, and checking that it will fit there."""
 
 from __future__ import annotations
 
@@ -18,48 +18,58 @@ from .._transfer.trees import downloaded, spec_leaves
 
 
 class Delivery:
-    """A collector's `postproc`: it moves the batch once, into memory of its own, then runs the user's `postproc`.
+    """The `postproc` that `make_collector` gives to TorchRL. It copies the batch to `device`, then runs the user's own.
 
-    With `leaves_ids`, the ids of the trajectories stay on the CPU, as in TorchRL when no device to store on is named.
+    Attributes:
+        crossing: Does the copying. It converts float64 to float32, and makes one transfer for each dtype.
+        leaves_ids: Whether to leave the trajectory ids on the CPU, as TorchRL does when it has no `storing_device`.
+            `mps_transforms.install()` sets this, so that a program written for TorchRL finds them where it expects.
     """
 
     leaves_ids = False
 
-    def __init__(self, device: torch.device, then: Callable[[TensorDictBase], TensorDictBase] | None) -> None:
+    def __init__(self, device: torch.device, postproc: Callable[[TensorDictBase], TensorDictBase] | None) -> None:
         self.crossing = Crossing(device)
-        self.goes_first = type(then) is MultiStep  # On the device it would wait three times.
-        self.then = then.to(device) if then is not None and hasattr(then, "to") and not self.goes_first else then
+        # On the GPU, a `MultiStep` would synchronise three times. So it runs on the CPU, before the copy.
+        self._runs_on_cpu = type(postproc) is MultiStep
+        if postproc is not None and hasattr(postproc, "to") and not self._runs_on_cpu:
+            postproc = postproc.to(device)
+        self._postproc = postproc
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        then = self.then
-        if then is not None and self.goes_first:
-            batch, then = then(downloaded(batch)), None
-        batch = self.send(batch)
-        return batch if then is None else then(batch)
+        if self._postproc is None:
+            return self.send(batch)
+        if self._runs_on_cpu:
+            return self.send(self._postproc(downloaded(batch)))
+        return self._postproc(self.send(batch))
 
     def send(self, batch: TensorDictBase) -> TensorDictBase:
-        """A copy, since a leaf that needn't move is still in the collector's buffer, which is used again."""
+        """Copy `batch` to the device. A tensor that is there already is copied too, since the collector reuses it."""
         if not (self.leaves_ids and "collector" in batch):
             return self.crossing.send(batch, copy=True)
-        moved = self.crossing.send(batch.exclude("collector"), copy=True).clear_device_()
+        moved = self.crossing.send(batch.exclude("collector"), copy=True)
+        moved.clear_device_()  # Otherwise `set` would move the ids to the tensordict's device.
         return moved.set("collector", batch["collector"].clone())
 
 
 def check_batch_size(env: EnvBase, policy: Any, frames: int) -> None:
-    """Refuse a batch that is too large for `mps`, before time and memory go into collecting it."""
-    members = env.batch_size.numel()
-    sizes = [
-        (path, leaf, members)
-        for spec in (*env.output_spec.values(), *env.input_spec.values())
-        for path, leaf in spec_leaves(spec)
-    ]
-    if isinstance(spec := getattr(policy, "spec", None), Composite):
-        sizes += [(path, leaf, spec.shape.numel()) for path, leaf in spec_leaves(spec)]
-    for path, leaf, count in sizes:
-        each = 0 if isinstance(leaf, NonTensor) or -1 in leaf.shape else math.prod(leaf.shape) // max(count, 1)
-        if (total := each * members * math.ceil(frames / members)) > MAX_ELEMENTS:
-            raise ValueError(
-                f"A batch's {key_of(path)!r} would have {total:,} elements, and MPS can return wrong values past "
-                f"{MAX_ELEMENTS:,}. Use frames_per_batch={MAX_ELEMENTS // (each * members) * members} or less, or keep "
-                "the frames on the CPU with storing_device='cpu' or replay_buffer=, and act_on='cpu'."
-            )
+    """Refuse a batch with a tensor that is too large for `mps`, before time and memory go into collecting it."""
+    num_envs = env.batch_size.numel()
+    steps = math.ceil(frames / num_envs)
+    specs = [(spec, num_envs) for spec in (*env.output_spec.values(), *env.input_spec.values())]
+    policy_spec = getattr(policy, "spec", None)
+    if isinstance(policy_spec, Composite):
+        specs.append((policy_spec, policy_spec.shape.numel()))
+    for spec, frames_in_spec in specs:
+        for path, leaf in spec_leaves(spec):
+            if isinstance(leaf, NonTensor) or -1 in leaf.shape:  # Its size isn't known in advance.
+                continue
+            elements_per_frame = math.prod(leaf.shape) // max(frames_in_spec, 1)
+            elements_per_step = elements_per_frame * num_envs
+            if elements_per_step * steps > MAX_ELEMENTS:
+                most_frames = MAX_ELEMENTS // elements_per_step * num_envs
+                raise ValueError(
+                    f"A batch's {key_of(path)!r} would have {elements_per_step * steps:,} elements, and MPS can return "
+                    f"wrong values past {MAX_ELEMENTS:,}. Use frames_per_batch={most_frames} or less, or keep the "
+                    "frames on the CPU with storing_device='cpu' or replay_buffer=, and act_on='cpu'."
+                )

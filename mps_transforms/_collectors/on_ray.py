@@ -1,4 +1,10 @@
-"""TorchRL's Ray collector: the learner stays here while other machines simulate."""
+"""The collector that `make_collector` returns for `backend="ray"`. It is imported only then, since Ray is optional.
+
+The base class, `WorkersCollector`, decides when workers start and end, and what they are told. This file carries the
+messages, as calls of the workers' methods. An `Update` takes the policy and the transforms' settings to a *group* of
+workers that share them, and a `Report` brings back the frames that a worker's normalisers have seen. A call waits
+until the worker's current batch is finished, so only idle workers are called.
+"""
 
 from __future__ import annotations
 
@@ -16,101 +22,109 @@ from torchrl.collectors.distributed import RayCollector
 
 from .. import _upstream
 from .._objects.code import has_device_tensor
-from .arguments import for_each
+from .arguments import per_worker
 from .in_worker import Update, WorkerCollector, WorkerSettings
 from .worker_envs import EnvRecipe
 from .worker_transforms import Report
 from .workers import WorkersCollector
 
 
-@contextlib.contextmanager
-def local_ray(workers: int) -> Iterator[dict[str, Any]]:
-    """Yield arguments with which `ray.init`, within the block, starts a Ray that contacts nothing but loopback."""
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with mock.patch.dict(os.environ, variables), _upstream.ray_on_loopback():
-        # A count of TPUs spares the query for one. Workers ask for a CPU each, so there must be enough.
-        cpus = max(workers, os.cpu_count() or 1)
-        yield {"address": "local", "include_dashboard": False, "num_cpus": cpus, "resources": {"TPU": 0}}
-
-
 class RayWorkers(WorkersCollector, RayCollector):
-    """Sends each idle worker the current policy before it starts on a batch."""
+    """TorchRL's `RayCollector`, which here sends each worker the current policy before it starts on a batch."""
 
     def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
-        own = inspect.signature(RayCollector.__init__).parameters  # It takes the others inside `collector_kwargs`.
-        for_workers = {name: options.pop(name) for name in list(options) if name not in own}
-        if "replay_buffer" in options:
-            for_workers["postproc"] = options.pop("postproc", None)
-        given = for_each("collector_kwargs", options.get("collector_kwargs", {}), len(recipes))
+        num_workers = len(recipes)
+        options["collector_kwargs"] = _pop_worker_options(options, num_workers)
+        options.setdefault("remote_configs", {"num_cpus": 1})
+        if options.get("total_frames", -1) < 0:  # `RayCollector` would take -1 for a limit that it has reached.
+            options["total_frames"] = sys.maxsize
+        options.update(
+            collector_class=WorkerCollector,
+            # With this, TorchRL's asynchronous loop calls `update_policy_weights_` for each worker that becomes idle.
+            update_after_each_batch=not options["sync"],
+            # These two turn off TorchRL's own sending of weights.
+            max_weight_update_interval=-1,
+            weight_sync_schemes={},
+        )
         config = {name: value for name, value in options.get("ray_init_config", {}).items() if value is not None}
-        joins = ray.is_initialized() or config.get("address", os.environ.get("RAY_ADDRESS", "local")) != "local"
-        with contextlib.ExitStack() as starting, warnings.catch_warnings():
+        address = config.get("address", os.environ.get("RAY_ADDRESS", "local"))
+        joins_a_cluster = ray.is_initialized() or address != "local"
+        with contextlib.ExitStack() as stack, warnings.catch_warnings():
+            # Each worker reads its settings from its `policy_factory`. TorchRL warns that this gives no module.
             warnings.filterwarnings("ignore", "The policy is not an nn.Module")
-            options.setdefault("remote_configs", {"num_cpus": 1})
-            options.update(
-                collector_class=WorkerCollector,
-                collector_kwargs=[for_workers | each for each in given],
-                ray_init_config=({} if joins else starting.enter_context(local_ray(len(recipes)))) | config,
-                total_frames=sys.maxsize if options.get("total_frames", -1) < 0 else options["total_frames"],
-                update_after_each_batch=not options["sync"],
-                max_weight_update_interval=-1,
-                weight_sync_schemes={},
-            )
-            RayCollector.__init__(self, recipes, policy_factory=settings, num_collectors=len(recipes), **options)
-        self.requested_frames_per_batch = self.frames_per_batch
-        self._weight_sync_initialized = True
-        self._idle = list(range(len(recipes)))
+            defaults = {} if joins_a_cluster else stack.enter_context(local_ray(num_workers))
+            options["ray_init_config"] = defaults | config
+            RayCollector.__init__(self, recipes, policy_factory=settings, num_collectors=num_workers, **options)
+        self.requested_frames_per_batch = self.frames_per_batch  # TorchRL's base class reads it, and Ray's lacks it.
+        self._weight_sync_initialized = True  # Otherwise TorchRL warns that the workers have no weights yet.
+        self._idle_workers = list(range(num_workers))
 
     def _end_workers(self, timeout: float | None, raise_on_error: bool) -> None:
-        if hasattr(self, "remote_collectors"):
-            if not ray.is_initialized():  # The user has ended it. Ending a worker now would start a new one.
+        if hasattr(self, "remote_collectors"):  # It is missing if TorchRL's constructor has failed early.
+            if not ray.is_initialized():  # The user has shut Ray down. Any call to a worker would start a new Ray.
                 self.remote_collectors.clear()
             RayCollector.shutdown(self, timeout)
 
-    def _publish(self) -> None:
-        if self._running and self._idle:
-            self._gather()
-            self._send(self._updates())
-
-    def _reports(self, workers: list[int] | None = None) -> Iterator[tuple[int, list[Report]]]:
-        asked = self._idle if workers is None else workers
-        return zip(asked, ray.get([self.remote_collectors[i].take_reports.remote() for i in asked]), strict=True)
-
-    def _replies(self, method: str, arguments: list[tuple[Any, ...]]) -> list[bytes]:
-        return self.map_fn(method, arguments)
-
-    def _send(self, updates: dict[int, Update]) -> None:
-        stored = {leader: ray.put(update) for leader, update in updates.items()}
-        ray.get([self.remote_collectors[index].follow.remote(stored[self._leaders[index]]) for index in self._idle])
-
     def iterator(self) -> Iterator[Any]:
-        self._idle = list(range(len(self._sources)))
+        self._idle_workers = list(range(len(self._sources)))
         for batch in super().iterator():
-            if self.update_after_each_batch:  # From here on, TorchRL's loop says when a worker is idle.
-                self._idle = []
+            if self.update_after_each_batch:  # Asynchronous workers are all busy from the first batch on.
+                self._idle_workers = []
             yield batch
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **named: Any) -> None:
-        if self._idle or not isinstance(worker_ids, int) or policy_or_weights is not None or named:
-            return super().update_policy_weights_(policy_or_weights, worker_ids=worker_ids, **named)
-        for _, reports in self._reports([worker_ids]):
-            self._followed[self._sources[worker_ids].env].merge(reports)
-        ray.get(self.remote_collectors[worker_ids].follow.remote(self._updates()[self._leaders[worker_ids]]))
+        """Do as the base class does, unless this is TorchRL's asynchronous loop saying that one worker is idle."""
+        has_weights = policy_or_weights is not None or bool(named)
+        if not self._idle_workers and isinstance(worker_ids, int) and not has_weights:
+            self._sync_worker(worker_ids)
+        else:
+            super().update_policy_weights_(policy_or_weights, worker_ids=worker_ids, **named)
 
-    def _explained(self, error: Exception) -> str | None:
+    def _sync_worker(self, worker: int) -> None:
+        """Merge one worker's reports into the parent's env, and send that worker the current update."""
+        env = self._sources[worker].env
+        self._transforms_of_env[env].merge(self._reports_of([worker]))
+        update = self._make_updates()[self._group_of_worker[worker]]
+        ray.get(self.remote_collectors[worker].apply_update.remote(update))
+
+    def _publish(self) -> None:
+        """Merge the idle workers' reports, and update those workers. With none idle, don't pack the policy at all."""
+        if self._has_workers and self._idle_workers:
+            super()._publish()
+
+    def _send_updates(self, updates_by_group: dict[int, Update]) -> None:
+        stored = {group: ray.put(update) for group, update in updates_by_group.items()}
+        calls = []
+        for worker in self._idle_workers:
+            update = stored[self._group_of_worker[worker]]
+            calls.append(self.remote_collectors[worker].apply_update.remote(update))
+        ray.get(calls)
+
+    def _take_reports(self) -> dict[int, list[Report]]:
+        return self._reports_of(self._idle_workers)
+
+    def _reports_of(self, workers: list[int]) -> dict[int, list[Report]]:
+        calls = [self.remote_collectors[worker].take_reports.remote() for worker in workers]
+        return dict(zip(workers, ray.get(calls), strict=True))
+
+    def _call_workers(self, method: str, arguments_by_worker: list[tuple[Any, ...]]) -> list[bytes]:
+        return self.map_fn(method, arguments_by_worker)
+
+    def _describe_failure(self, error: Exception) -> str | None:
         if not isinstance(error, ray.exceptions.RayActorError):
             return None
-        actors = [_upstream.ray_actor_id(actor) for actor in self.remote_collectors]
-        return f"Collector worker {actors.index(error.actor_id) if error.actor_id in actors else '?'} died: {error}"
+        actor_ids = [actor._actor_id.hex() for actor in self.remote_collectors]  # Ray's errors use this private id.
+        worker = actor_ids.index(error.actor_id) if error.actor_id in actor_ids else "?"
+        return f"Collector worker {worker} died: {error}"
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         seed = super().set_seed(seed, static_seed)
-        self.map_fn("reset")  # As worker processes do.
+        self.map_fn("reset")  # TorchRL's worker processes reset after seeding, and its Ray workers don't.
         return seed
 
     def add_collectors(self, *args: Any, **kwargs: Any) -> None:
-        if not self._launching:
-            raise RuntimeError("add_collectors would add workers that follow no policy. Pass a larger num_collectors.")
+        if not self._is_launching:  # TorchRL's constructor makes the first workers with this method.
+            raise RuntimeError("add_collectors would add workers that get no policy. Pass a larger num_collectors.")
         super().add_collectors(*args, **kwargs)
 
     def local_policy(self) -> Any:
@@ -118,17 +132,39 @@ class RayWorkers(WorkersCollector, RayCollector):
 
     def _counters(self) -> dict[str, Any]:
         frames = int(self.collected_frames)
-        return super()._counters() | {"frames": frames, "iter": frames // self.frames_per_batch - 1}
+        last_batch_index = frames // self.frames_per_batch - 1
+        return super()._counters() | {"frames": frames, "iter": last_batch_index}
 
     def _load_counters(self, state: dict[str, Any]) -> None:
         super()._load_counters(state)
         self.collected_frames = state["frames"]
 
     def _background_uses_device(self) -> bool:
+        """After `start()`, a thread of this process reads the policies for each update. It may not use the GPU."""
         return has_device_tensor(self._policies())
 
     def shutdown(self, timeout: float | None = None, shutdown_ray: bool = False, close_env: bool = True) -> None:
-        """End the workers, and Ray too if this collector started it."""
+        """End the workers. End Ray too if this collector has started it, or with `shutdown_ray`."""
         self._shut_down(timeout, close_env, raise_on_error=True)
         if shutdown_ray:
             ray.shutdown()
+
+
+def _pop_worker_options(options: dict[str, Any], num_workers: int) -> list[dict[str, Any]]:
+    """Return each worker's `collector_kwargs`, and move there the `options` that `RayCollector` doesn't take."""
+    ray_parameters = inspect.signature(RayCollector.__init__).parameters
+    common = {name: options.pop(name) for name in list(options) if name not in ray_parameters}
+    if "replay_buffer" in options:  # Batches then go from the workers to the buffer, and never reach this process.
+        common["postproc"] = options.pop("postproc", None)
+    given = per_worker("collector_kwargs", options.get("collector_kwargs", {}), num_workers)
+    return [common | worker_options for worker_options in given]
+
+
+@contextlib.contextmanager
+def local_ray(workers: int) -> Iterator[dict[str, Any]]:
+    """Yield arguments with which `ray.init`, within the block, starts a Ray that contacts nothing but loopback."""
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with mock.patch.dict(os.environ, variables), _upstream.ray_on_loopback():
+        # Each worker asks for a CPU, so there must be enough. Given a count of TPUs, Ray doesn't ask a cloud for one.
+        cpus = max(workers, os.cpu_count() or 1)
+        yield {"address": "local", "include_dashboard": False, "num_cpus": cpus, "resources": {"TPU": 0}}

@@ -1,4 +1,4 @@
-"""What is checked and done once for a policy before it collects."""
+"""What collectors need to know and do about a policy: its output keys, its lazy layers, its errors, and its default."""
 
 from __future__ import annotations
 
@@ -23,51 +23,36 @@ from .acting_env import ActingEnv
 
 
 class RandomActor(RandomPolicy):
-    """The policy where none is given. TorchRL's draws from a copy of the spec, and so misses masks of legal actions."""
+    """The default policy. TorchRL's `RandomPolicy` draws from a copy of the spec, and so misses action masks."""
 
     def __init__(self, env: ActingEnv) -> None:
         super().__init__(env.full_action_spec)
         self._env = env
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._env.follow_action_spec()
+        self._env.follow_action_spec()  # Update the env's spec with the latest mask and bounds of the envs beneath it.
         return tensordict.update(self._env.full_action_spec.rand())
 
 
 def output_keys(policy: Any) -> set[NestedKey]:
-    """The keys that `policy` and its parts write. A sequence doesn't list those of a module that is appended to it."""
-    parts = policy.modules() if isinstance(policy, nn.Module) else ()
-    return {key for part in parts if isinstance(part, TensorDictModuleBase) for key in getattr(part, "out_keys", ())}
+    """Return the keys that `policy` writes. All submodules are asked: `append` doesn't update a sequence's keys."""
+    keys: set[NestedKey] = set()
+    if isinstance(policy, nn.Module):
+        for module in policy.modules():
+            if isinstance(module, TensorDictModuleBase):
+                keys.update(getattr(module, "out_keys", ()))
+    return keys
 
 
 def materialize(policy: Any, env: EnvBase) -> None:
-    """Give lazy layers their weights, on their own device. They can't be sent to a worker before that."""
+    """Give lazy layers their weights, by calling `policy` once on its own device. Until then, they can't be copied."""
     tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, nn.Module) else []
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        sample = SafeDeviceCast(device_of(policy))(env.fake_tensordict().exclude("next"))
-        wrapped = _upstream.as_policy(policy, env)
+        to_policy_device = SafeDeviceCast(device_of(policy))  # It also converts float64, which `mps` lacks, to float32.
+        sample = to_policy_device(env.fake_tensordict().exclude("next"))
+        tensordict_policy = _upstream.as_policy(policy, env)  # Wraps a plain module, as `env.rollout` does.
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), _in_eval_mode(policy):
-            wrapped(sample)
-
-
-@contextlib.contextmanager
-def explaining(policy: Any, env: EnvBase, is_offloaded: bool = False) -> Iterator[None]:
-    """Name the cause where `policy` fails for a key that `env` lacks, or reaches the device while it `is_offloaded`."""
-    try:
-        yield
-    except Exception as error:
-        if is_offloaded and device_fault(error) == "device":
-            raise RuntimeError(
-                "The policy acts on the CPU, but its code or the env's still uses it on the device, for example "
-                "through a closure or a global. Pass act_on='device', or keep those tensors in a module. "
-                f"The error was: {error}"
-            ) from error
-        if keys := missed_inputs(policy, env, error):
-            raise ValueError(
-                f"{unknown_key('The policy', keys[0], offered_keys(env))} Change its in_keys, or add the transform "
-                f"that makes the key; a recurrent policy needs InitTracker(). The error was: {error}"
-            ) from error
-        raise
+            tensordict_policy(sample)
 
 
 @contextlib.contextmanager
@@ -79,3 +64,29 @@ def _in_eval_mode(policy: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+@contextlib.contextmanager
+def explain_policy_errors(policy: Any, env: EnvBase, is_offloaded: bool = False) -> Iterator[None]:
+    """Replace two kinds of error in the block with one that names the cause and the fix.
+
+    The first is a mix of devices while `policy` is *offloaded*, that is, moved to the CPU for a batch. The second is an
+    input of `policy` that `env` doesn't give.
+    """
+    try:
+        yield
+    except Exception as error:
+        if is_offloaded and device_fault(error) == "device":  # The message says that a tensor is on the wrong device.
+            raise RuntimeError(
+                "The policy acts on the CPU, but its code or the env's still uses it on the device, for example "
+                "through a closure or a global. Pass act_on='device', or keep those tensors in a module. "
+                f"The error was: {error}"
+            ) from error
+        missing_keys = missed_inputs(policy, env, error)
+        if missing_keys:
+            problem = unknown_key("The policy", missing_keys[0], offered_keys(env))
+            raise ValueError(
+                f"{problem} Change its in_keys, or add the transform that makes the key; a recurrent policy needs "
+                f"InitTracker(). The error was: {error}"
+            ) from error
+        raise

@@ -1,4 +1,17 @@
-"""TorchRL's multi-process collectors, with workers that never touch the device."""
+"""The collectors that `make_collector` returns for worker processes: TorchRL's, with workers that never use the GPU.
+
+The base class, `WorkersCollector`, decides when workers start and end, and what they are told. This file carries the
+messages, through files in a temporary folder. A file doesn't interrupt a busy worker, and a dead worker holds no lock
+on it, whereas a message on TorchRL's own pipe makes a busy worker drop its batch and stop.
+
+| File | Written by | Contents |
+| --- | --- | --- |
+| `<group>.update` | The parent | The latest policy and transform settings, for a group of workers that share them |
+| `<worker>-<time>.reports` | A worker | The frames that its normalisers have seen in a batch |
+| `<worker>.request` | The parent | A method for the worker to call, its arguments, and the file for the reply |
+| `<worker>-<number>.reply` | A worker | The result of that call |
+| `<worker>.error` | A worker | The traceback of its failure |
+"""
 
 from __future__ import annotations
 
@@ -18,29 +31,33 @@ import cloudpickle
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
-from .. import _upstream
-from .in_worker import Update, WorkerCollector, WorkerSettings, write_whole
+from .in_worker import Update, WorkerCollector, WorkerSettings, write_atomically
 from .worker_envs import EnvRecipe
 from .worker_transforms import Report
 from .workers import WorkersCollector, WorkerSource
 
+_REPLY_POLL_SECONDS = 0.002
+
 
 class _ProcessCollector(WorkersCollector, MultiCollector):
-    """Updates go through a file, replaced whole: a busy worker isn't interrupted, and a dead one holds no lock."""
+    """What the synchronous and the asynchronous collector share."""
 
     def __init__(self, sources: Sequence[WorkerSource], **kwargs: Any) -> None:
-        self._temporary = tempfile.TemporaryDirectory(prefix="mps-transforms-")
-        self._folder, self._serial = Path(self._temporary.name), 0
-        # Without this, an exit would wait for the workers for ever.
-        self._at_exit = functools.partial(_shut_down, weakref.ref(self))
+        self._temporary_folder = tempfile.TemporaryDirectory(prefix="mps-transforms-")
+        self._folder = Path(self._temporary_folder.name)
+        self._message_number = 0
+        # Without this, Python would wait for the workers for ever when it exits.
+        self._at_exit = functools.partial(_shut_down_at_exit, weakref.ref(self))
         atexit.register(self._at_exit)
         super().__init__(sources, **kwargs)
 
     def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
-        self._iterated = False
-        for file in self._folder.iterdir():
+        self._workers_have_iterated = False
+        for file in self._folder.iterdir():  # These are from earlier workers.
             file.unlink()
         try:
+            # Skip our own constructors, to reach TorchRL's. It gives each worker an env function and a policy factory,
+            # and `WorkerCollector` reads its settings from the factory.
             super(WorkersCollector, self).__init__(
                 recipes, policy_factory=settings, collector_class=WorkerCollector, **options
             )
@@ -51,78 +68,105 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
 
     def _end_workers(self, timeout: float | None, raise_on_error: bool) -> None:
         try:
+            # TorchRL's shutdown is expected to fail if a worker has died.
             with contextlib.suppress(Exception) if self._exit_codes() else contextlib.nullcontext():
                 super().shutdown(timeout=timeout, raise_on_error=raise_on_error)
         finally:
-            for worker in _upstream.open_workers(self).values():  # A shutdown that fails or is interrupted leaves some.
-                worker.kill()
-                worker.join()
+            for process in self._open_processes().values():  # A shutdown that fails or is interrupted leaves some.
+                process.kill()
+                process.join()
 
-    def _file_for(self, leader: int) -> Path:
-        return self._folder / f"{leader}.update"
+    def _update_file_of(self, group: int) -> Path:
+        return self._folder / f"{group}.update"
 
-    def _send(self, updates: dict[int, Update]) -> None:
-        self._serial += 1
-        for leader, update in updates.items():
-            write_whole(self._file_for(leader), b"%d\n" % self._serial + cloudpickle.dumps(update))
+    def _send_updates(self, updates_by_group: dict[int, Update]) -> None:
+        self._message_number += 1
+        first_line = b"%d\n" % self._message_number  # It tells a worker whether the update is new, without unpickling.
+        for group, update in updates_by_group.items():
+            write_atomically(self._update_file_of(group), first_line + cloudpickle.dumps(update))
 
-    def _reports(self) -> Iterator[tuple[int, list[Report]]]:
-        for file in sorted(self._folder.glob("*.counted")):
-            yield int(file.stem.partition("-")[0]), cloudpickle.loads(file.read_bytes())
+    def _take_reports(self) -> dict[int, list[Report]]:
+        reports: dict[int, list[Report]] = {}
+        for file in sorted(self._folder.glob("*.reports")):
+            worker, _time = file.stem.split("-")
+            reports.setdefault(int(worker), []).extend(cloudpickle.loads(file.read_bytes()))
             file.unlink()
+        return reports
 
-    def _replies(self, method: str, arguments: list[tuple[Any, ...]]) -> list[bytes]:
-        """Ask through files. A message on TorchRL's own pipe makes a busy worker drop its batch and stop."""
-        self._serial += 1
-        files = [self._folder / f"{index}-{self._serial}.reply" for index in range(len(arguments))]
-        for index, reply_file in enumerate(files):
-            write_whole(self._folder / f"{index}.request", pickle.dumps((method, arguments[index], reply_file)))
-        while not all(file.exists() for file in files):
+    def _call_workers(self, method: str, arguments_by_worker: list[tuple[Any, ...]]) -> list[bytes]:
+        self._message_number += 1  # So that a late reply to an interrupted call isn't taken for a reply to this one.
+        reply_files = []
+        for worker, arguments in enumerate(arguments_by_worker):
+            reply_file = self._folder / f"{worker}-{self._message_number}.reply"
+            write_atomically(self._folder / f"{worker}.request", pickle.dumps((method, arguments, reply_file)))
+            reply_files.append(reply_file)
+        while not all(file.exists() for file in reply_files):
             if self._exit_codes():
-                failure = self._explained(RuntimeError())
-                self._halt()
+                failure = self._describe_dead_worker()
+                self._abort_workers()
                 raise RuntimeError(failure)
-            time.sleep(0.002)
-        replies = [file.read_bytes() for file in files]
-        for file in files:
+            time.sleep(_REPLY_POLL_SECONDS)
+        replies = [file.read_bytes() for file in reply_files]
+        for file in reply_files:
             file.unlink()
         return replies
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
-        if self._iterated and self._frames < self.total_frames:  # Workers share their buffers with one iterator only.
-            self._halt()
+        # TorchRL's workers send their shared buffers only to the first iterator. So a second one needs new workers,
+        # which the base class starts when it finds none.
+        if self._workers_have_iterated and self._frames < self.total_frames:
+            self._abort_workers()
         for batch in super().iterator():
-            self._iterated = True
+            self._workers_have_iterated = True
+            # If a worker has initialised a replay buffer's lazy storage, this process attaches to it at its first
+            # `get`. Sampling from a storage with `ndim=2` needs the storage's shape before that, so force a `get`.
             storage: Any = getattr(self.replay_buffer, "storage", None)
             if not getattr(storage, "initialized", True) and len(self.replay_buffer):
-                storage.get(0)  # This finds the storage that a worker laid out. A sample with ndim=2 wouldn't.
+                storage.get(0)
             yield batch
 
-    def _explained(self, error: Exception) -> str | None:
-        """TorchRL gives no traceback, and ends the other workers with SIGTERM."""
+    def _describe_failure(self, error: Exception) -> str | None:
         if isinstance(error, OSError | EOFError):
             time.sleep(0.5)  # A pipe breaks a moment before its worker's exit code can be read.
-        if report := next(self._folder.glob("*.error"), None):
-            return report.read_text()
-        ended = self._exit_codes()
-        index = min(ended, key=lambda index: ended[index] == -signal.SIGTERM, default=None)
-        return None if index is None else f"Collector worker {index} died, with exit code {ended[index]}."
+        return self._describe_dead_worker()
+
+    def _describe_dead_worker(self) -> str | None:
+        """Return a failed worker's traceback, which TorchRL doesn't give, or else its exit code, or else `None`."""
+        error_file = next(self._folder.glob("*.error"), None)
+        if error_file is not None:
+            return error_file.read_text()
+        exit_codes = self._exit_codes()
+        if not exit_codes:
+            return None
+        # When one worker dies, TorchRL ends the others with SIGTERM. So the cause is a worker with another exit code.
+        suspects = [worker for worker, code in exit_codes.items() if code != -signal.SIGTERM] or list(exit_codes)
+        worker = suspects[0]
+        return f"Collector worker {worker} died, with exit code {exit_codes[worker]}."
 
     def _exit_codes(self) -> dict[int, int]:
-        codes = {index: worker.exitcode for index, worker in _upstream.open_workers(self).items()}
-        return {index: code for index, code in codes.items() if code is not None}
+        """Return the exit code of each worker that has ended, by its index."""
+        codes = {worker: process.exitcode for worker, process in self._open_processes().items()}
+        return {worker: code for worker, code in codes.items() if code is not None}
+
+    def _open_processes(self) -> dict[int, Any]:
+        """Return the workers' processes by index, less those that TorchRL has closed. Any use of those would raise."""
+        processes = getattr(self, "procs", ())  # It is missing if TorchRL's constructor has failed early.
+        return {worker: process for worker, process in enumerate(processes) if not process._closed}
 
     def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
-        self._revive()
+        self._ensure_workers()
         super().reset(reset_idx)
 
-    def _count_update(self, workers: Sequence[int]) -> None:
-        super()._count_update(workers)
+    def _increment_versions(self, workers: Sequence[int]) -> None:
+        super()._increment_versions(workers)
         if len(workers) == self.num_workers:
-            MultiCollector.increment_version(self)  # The tracker may be the user's own.
+            # Advance TorchRL's `PolicyVersion` in this process too: the user may have passed their own, and read it.
+            MultiCollector.increment_version(self)
 
     def _counters(self) -> dict[str, Any]:
-        return super()._counters() | _upstream.process_counters(self)
+        # TorchRL's `state_dict` would ask the workers, and would take the id pool's lock, which a dead worker may hold.
+        id_pool = {"traj_id": self._traj_pool._traj_id.clone()}
+        return super()._counters() | {"frames": int(self._frames), "iter": self._iter, "traj_pool": id_pool}
 
     def _load_counters(self, state: dict[str, Any]) -> None:
         super()._load_counters(state)
@@ -131,17 +175,19 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
             self._traj_pool.load_state_dict(state["traj_pool"])
 
     def _background_uses_device(self) -> bool:
+        """After `start()`, the workers fill the replay buffer by themselves, with no thread in this process."""
         return False
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """End the workers, and close the parent's env unless another collector is using it."""
-        if self._launching:  # TorchRL gives up on workers that didn't start.
-            return self._end_workers(timeout, raise_on_error)
+        if self._is_launching:  # TorchRL's constructor calls this if workers fail to start. A later launch may succeed.
+            self._end_workers(timeout, raise_on_error)
+            return
         try:
             self._shut_down(timeout, close_env, raise_on_error)
         finally:
             atexit.unregister(self._at_exit)
-            self._temporary.cleanup()
+            self._temporary_folder.cleanup()
 
 
 class SyncWorkers(_ProcessCollector, MultiSyncCollector):
@@ -152,6 +198,7 @@ class AsyncWorkers(_ProcessCollector, MultiAsyncCollector):
     """Each batch comes from the first worker to finish, so its weights lag."""
 
 
-def _shut_down(reference: weakref.ref[_ProcessCollector]) -> None:
-    if (collector := reference()) is not None:
+def _shut_down_at_exit(reference: weakref.ref[_ProcessCollector]) -> None:
+    collector = reference()
+    if collector is not None:
         collector.shutdown(raise_on_error=False)

@@ -1,4 +1,12 @@
-"""The parent's side of workers, on processes or on Ray: what they are sent, and their life after an interruption."""
+"""`WorkersCollector`: the parent's side of a collector with workers. Its subclasses run them as processes or on Ray.
+
+The user's policy and env stay in the parent, and each worker has CPU copies of them. Before a batch the parent
+*publishes* an `Update`, with the policy and any changes to the env's transforms. After a batch it merges the workers'
+`Report`s, of the frames that their normalisers have seen, into the user's env.
+
+Workers are disposable. An exception during a batch ends them, and so does a change to the layout of a batch. The env
+stays open, and the next batch starts new workers.
+"""
 
 from __future__ import annotations
 
@@ -20,203 +28,281 @@ from .base import CurrentCollector
 from .in_worker import Update, WorkerSettings
 from .lean.plan import Plan, describe, plan
 from .lean.values import Unsupported
-from .local import insisting, obstacle
+from .local import require_lean_path, unsupported_option
 from .policy import output_keys
 from .worker_envs import EnvRecipe, shares_memory
-from .worker_transforms import FollowedEnv, Report
+from .worker_transforms import ParentTransforms, Report
 
 
 class WorkerSource(NamedTuple):
-    """What one worker follows, and the user's function that makes its env, if there is one."""
+    """The objects in the parent that one worker copies."""
 
     policy: Any
-    env: ActingEnv
-    function: Callable[[], Any] | None
+    env: ActingEnv  # A thin wrapper of the user's env, which is its `user_env`.
+    env_function: Callable[[], Any] | None  # The user's function for the worker's env. With `None`, `env` is copied.
 
 
 class WorkersCollector(CurrentCollector):
-    """An exception during a batch ends the workers and leaves the env open. The next batch starts new workers."""
+    """Keeps workers in sync with the user's policy and env. A subclass also inherits from a TorchRL collector.
+
+    Workers with the same policy and the same env form a *group*, and get the same `Update`. A group's number is the
+    index of its first worker. `lean` is passed on to the workers: it is about the *lean path*, this package's faster
+    replacement for TorchRL's rollout loop.
+    """
 
     total_frames: float
     postproc: Any
 
     def __init__(self, sources: Sequence[WorkerSource], lean: bool | None = None, **kwargs: Any) -> None:
-        self._sources, self._options, self._lean = list(sources), kwargs, lean
+        self._sources = list(sources)
+        self._options = kwargs
+        self._lean = lean
         if lean:
-            insisting(self._plan(), lean)
-        self.policy, self._is_as_in_torchrl = sources[0].policy, as_in_torchrl.get()
-        self._functions = {
-            source.env: source.function for source in reversed(sources)
-        }  # What made each of the parent's envs.
-        self._followed = {env: FollowedEnv(env.owner, shares_memory(made)) for env, made in self._functions.items()}
-        # Workers with the same policy and env share an update, which goes by the first of them.
-        pairs = [(id(source.policy), source.env) for source in sources]
-        self._leaders = [pairs.index(pair) for pair in pairs]
-        self._senders = {leader: Sender() for leader in self._leaders}
+            require_lean_path(self._plan())
+        self.policy = sources[0].policy
+        # Workers must read Gymnasium's spaces as the parent does now, even if they are started again later.
+        self._keeps_torchrls_spaces = as_in_torchrl.get()
+
+        self._function_of_env: dict[ActingEnv, Any] = {}  # The function that has made each of the parent's envs.
+        for source in sources:
+            self._function_of_env.setdefault(source.env, source.env_function)
+        self._transforms_of_env = {
+            env: ParentTransforms(env.user_env, shares_memory(function))
+            for env, function in self._function_of_env.items()
+        }
+        group_keys = [(id(source.policy), source.env) for source in sources]
+        self._group_of_worker = [group_keys.index(key) for key in group_keys]
+        self._policy_senders = {group: Sender() for group in self._group_of_worker}
+
         self._tracks_versions = bool(kwargs.get("track_policy_version"))
-        self._versions, self._loads = [0] * len(sources), 0
-        self._running = self._launching = self._shut = False
-        self._has_edits = self._has_lost_edits = False  # Both are about what `map_simulators` may have changed.
+        self._policy_versions = [0] * len(sources)
+        self._state_loads = 0
+        self._has_workers = self._is_launching = self._is_shut_down = False
+        self._has_edited_simulators = False  # Whether the user has called `map_simulators`.
+        self._has_lost_edits = False  # Whether the workers that `map_simulators` reached have been replaced since.
         self._launch(is_first=True)
-        mapping.copied_to_workers.update(mapping.innermost(env) for env in self._followed)
+        for env in self._transforms_of_env:  # `env.map_simulators` will warn that it doesn't reach the workers.
+            mapping.copied_to_workers.add(mapping.innermost(env))
+
+    # What a subclass provides.
 
     def _start_workers(self, recipes: list[EnvRecipe], settings: list[WorkerSettings], options: dict[str, Any]) -> None:
+        """Run TorchRL's constructor, with an env function and settings for each worker."""
         raise NotImplementedError
 
     def _end_workers(self, timeout: float | None, raise_on_error: bool) -> None:
         raise NotImplementedError
 
-    def _file_for(self, leader: int) -> Path | None:
+    def _update_file_of(self, group: int) -> Path | None:
+        """Return the file in which the workers of `group` find their updates, if updates go through files."""
         return None
 
-    def _send(self, updates: dict[int, Update]) -> None:
+    def _send_updates(self, updates_by_group: dict[int, Update]) -> None:
         raise NotImplementedError
 
-    def _reports(self) -> Iterator[tuple[int, list[Report]]]:
-        """By worker, what its normalisers have counted and not yet reported."""
+    def _take_reports(self) -> dict[int, list[Report]]:
+        """Return the reports that haven't been taken yet, by worker."""
         raise NotImplementedError
 
-    def _replies(self, method: str, arguments: list[tuple[Any, ...]]) -> list[bytes]:
-        """Have each worker's collector call `method` between two batches, and return what each gives."""
+    def _call_workers(self, method: str, arguments_by_worker: list[tuple[Any, ...]]) -> list[bytes]:
+        """Call `method` on each worker's collector, between two of its batches, and return the pickled replies."""
         raise NotImplementedError
 
-    def _gather(self) -> None:
-        reports = list(self._reports()) if self._running else []
-        for env, followed in self._followed.items() if reports else ():
-            followed.merge(report for index, some in reports if self._sources[index].env is env for report in some)
-
-    def _explained(self, error: Exception) -> str | None:
-        """Which worker `error` comes from, and why."""
+    def _describe_failure(self, error: Exception) -> str | None:
+        """Say which worker has caused `error`, and how. Return `None` if no worker has."""
         raise NotImplementedError
 
-    def _plan(self) -> Plan | Unsupported:
-        """What the first worker finds for itself."""
-        first = self._sources[0]
-        return obstacle(self._options, self._lean, first.env.transform.cast.device) or plan(first.env, first.policy)
-
-    def path(self) -> str:
-        return describe(self._plan())
-
-    def _launch(self, is_first: bool = False) -> None:
-        """Start workers, each with a seed of its own that `torch.manual_seed` decides, unless its function sets one."""
-        policy, updates, self._layout = self.policy, self._updates(), self._current_layout()
-        makers = [(source.env.owner, source.function) for source in self._sources]
-        recipes = {maker: EnvRecipe.of(*maker, self._is_as_in_torchrl) for maker in dict.fromkeys(makers)}
-        statistics = {env: followed.statistics() for env, followed in self._followed.items()}
-        settings = [
-            WorkerSettings(
-                first=updates[leader],
-                statistics=statistics[source.env],
-                is_alike=source.function is self._functions[source.env],
-                seed=seed,
-                keeps_seed=is_first and source.function is not None,
-                file=self._file_for(leader),
-                lean=self._lean,
-            )
-            for source, leader, seed in zip(
-                self._sources, self._leaders, torch.randint(2**31, [len(makers)]).tolist(), strict=True
-            )
-        ]
-        try:
-            self._launching = True
-            self._start_workers([recipes[maker] for maker in makers], settings, dict(self._options))
-            self._running = True
-        finally:
-            self._launching, self.policy = False, policy  # TorchRL has put its own there.
-            if not self._running:
-                self._end_workers(timeout=1, raise_on_error=False)
-
-    def _halt(self) -> None:
-        self._running = False
-        self._end_workers(timeout=3, raise_on_error=False)
-
-    def _revive(self) -> None:
-        if self._shut:
-            raise RuntimeError("This collector has been shut down. Make a new one with make_collector.")
-        if not self._running or self._layout_changed():
-            self._halt()
-            self._relaunch()
-
-    def _relaunch(self) -> None:
-        counters, total_frames, postproc = self._counters(), self.total_frames, self.postproc
-        self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
-        self._has_lost_edits = self._has_edits
-        for followed in self._followed.values():
-            followed.restart_wrapper_stats()
-        try:
-            self._launch()
-        finally:
-            self.total_frames, self.postproc = total_frames, postproc
-            self._load_counters(counters)
-
-    def _current_layout(self) -> list[Any]:
-        """Workers share the memory of their batches with the parent, so other keys or transforms need other workers."""
-        return [*map(output_keys, self._policies()), *(split_at_cast(env.owner) for env in self._followed)]
-
-    def _layout_changed(self) -> bool:
-        return self._layout != self._current_layout()
-
-    def _updates(self) -> dict[int, Update]:
-        policies, changes = self._policies(), {env: each.changes() for env, each in self._followed.items()}
-        updates = {}
-        for leader, sender in self._senders.items():
-            synced_specs = synced_specs_of((env := self._sources[leader].env).owner)
-            synced_specs.add_copies_in(policies[leader], env.owner)
-            synced_specs.sync()
-            packed = sender.pack((policies[leader], synced_specs.leaves()))
-            wrapper_stats = self._followed[env].wrapper_stats()
-            updates[leader] = Update(packed, changes[env], wrapper_stats, list(self._versions), self._loads)
-        return updates
-
-    def _publish(self) -> None:
-        if self._running:
-            self._gather()
-            self._send(self._updates())
+    # Collecting.
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         while self._counters()["frames"] < self.total_frames:
-            self._revive()
+            self._ensure_workers()
             self._refuse_lost_edits()
             self._publish()
-            yield from self._batches_of_these_workers()
+            yield from self._batches_until_layout_changes()
             if not self._layout_changed():
                 return
 
-    def _batches_of_these_workers(self) -> Iterator[TensorDictBase | None]:
+    def _batches_until_layout_changes(self) -> Iterator[TensorDictBase | None]:
         try:
             for batch in super().iterator():
-                self._gather()
+                self._merge_reports()
                 yield batch
                 if self._layout_changed():
                     return
                 self._publish()
         except (Exception, KeyboardInterrupt) as error:
-            try:
-                failure = self._explained(error) if isinstance(error, Exception) else None
+            try:  # First, since ending the workers destroys their exit codes.
+                failure = self._describe_failure(error) if isinstance(error, Exception) else None
             finally:
-                self._halt()
+                self._abort_workers()
             if failure is None:
                 raise
             raise RuntimeError(failure) from error
 
     def start(self) -> None:
-        self._revive()
+        self._ensure_workers()
         self._refuse_lost_edits()
         super().start()
 
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        self._ensure_workers()
+        return super().set_seed(seed, static_seed)
+
+    def path(self) -> str:
+        return describe(self._plan())
+
+    def _plan(self) -> Plan | Unsupported:
+        """Predict whether the first worker can take the lean path: return a plan, or the reason against it."""
+        first = self._sources[0]
+        return unsupported_option(self._options, self._lean, first.env.actor_device) or plan(first.env, first.policy)
+
+    # Syncing.
+
+    def _publish(self) -> None:
+        if self._has_workers:
+            self._merge_reports()
+            self._send_updates(self._make_updates())
+
+    def _make_updates(self) -> dict[int, Update]:
+        """Return the current `Update` for each group."""
+        policies = self._policies()
+        changes = {env: transforms.changed_values() for env, transforms in self._transforms_of_env.items()}
+        updates = {}
+        for group, sender in self._policy_senders.items():
+            policy = policies[group]
+            env = self._sources[group].env
+            # The policy may use one of the env's copies of the action spec. Give all copies the latest mask and
+            # bounds, and pack them with the policy, so that the worker can go on syncing the one that the policy uses.
+            synced_specs = synced_specs_of(env.user_env)
+            synced_specs.add_copies_in(policy, env.user_env)
+            synced_specs.sync()
+            updates[group] = Update(
+                policy=sender.pack((policy, synced_specs.leaves())),
+                transforms=changes[env],
+                wrapper_stats=self._transforms_of_env[env].wrapper_stats(),
+                policy_versions=list(self._policy_versions),
+                state_loads=self._state_loads,
+            )
+        return updates
+
+    def _merge_reports(self) -> None:
+        reports = self._take_reports() if self._has_workers else {}
+        if reports:
+            for env, transforms in self._transforms_of_env.items():
+                transforms.merge({worker: reports[worker] for worker in reports if self._sources[worker].env is env})
+
+    # Starting and ending workers.
+
+    def _launch(self, is_first: bool = False) -> None:
+        """Start the workers, each with its own seed. The seeds come from PyTorch's global generator."""
+        users_policy = self.policy
+        updates = self._make_updates()
+        self._launched_layout = self._batch_layout()
+        recipes = self._env_recipes()
+        statistics = {env: transforms.statistics() for env, transforms in self._transforms_of_env.items()}
+        seeds = torch.randint(2**31, [len(self._sources)]).tolist()
+        settings = [
+            WorkerSettings(
+                first_update=updates[group],
+                statistics=statistics[source.env],
+                # An env from another function than the parent's may be meant to have other statistics.
+                overwrites_statistics=source.env_function is self._function_of_env[source.env],
+                seed=seed,
+                # With the seed that its function sets, a replacement would repeat the episodes of the first worker.
+                keeps_own_seed=is_first and source.env_function is not None,
+                update_file=self._update_file_of(group),
+                lean=self._lean,
+            )
+            for source, group, seed in zip(self._sources, self._group_of_worker, seeds, strict=True)
+        ]
+        try:
+            self._is_launching = True
+            self._start_workers(recipes, settings, dict(self._options))
+            self._has_workers = True
+        finally:
+            self._is_launching = False
+            self.policy = users_policy  # TorchRL's constructor has overwritten it.
+            if not self._has_workers:
+                self._end_workers(timeout=1, raise_on_error=False)
+
+    def _env_recipes(self) -> list[EnvRecipe]:
+        """Return the function that builds each worker's env. Making one pickles the env, so equal ones are shared."""
+        keys = [(source.env.user_env, source.env_function) for source in self._sources]
+        recipes = {}
+        for env, function in dict.fromkeys(keys):
+            recipes[env, function] = EnvRecipe.of(env, function, self._keeps_torchrls_spaces)
+        return [recipes[key] for key in keys]
+
+    def _ensure_workers(self) -> None:
+        """Start new workers if the last ones have ended, or were started for another layout of the batch."""
+        if self._is_shut_down:
+            raise RuntimeError("This collector has been shut down. Make a new one with make_collector.")
+        if not self._has_workers or self._layout_changed():
+            self._abort_workers()
+            self._relaunch()
+
+    def _relaunch(self) -> None:
+        """Launch again. That runs TorchRL's constructor again, so save and restore what the constructor resets."""
+        counters = self._counters()
+        total_frames = self.total_frames
+        postproc = self.postproc
+        self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
+        self._has_lost_edits = self._has_edited_simulators
+        for transforms in self._transforms_of_env.values():
+            transforms.invalidate_wrapper_stats()  # Gymnasium's normalising wrappers then go on from the parent's.
+        try:
+            self._launch()
+        finally:
+            self.total_frames = total_frames
+            self.postproc = postproc
+            self._load_counters(counters)
+
+    def _batch_layout(self) -> tuple[list[Any], list[Any]]:
+        """Return what decides the keys of a batch. Workers write batches into shared memory, whose keys are fixed."""
+        policy_outputs = [output_keys(policy) for policy in self._policies()]
+        transforms = [split_at_cast(env.user_env) for env in self._transforms_of_env]
+        return policy_outputs, transforms
+
+    def _layout_changed(self) -> bool:
+        return self._launched_layout != self._batch_layout()
+
+    def _abort_workers(self) -> None:
+        self._has_workers = False
+        self._end_workers(timeout=3, raise_on_error=False)
+
+    def _shut_down(self, timeout: float | None, close_env: bool, raise_on_error: bool) -> None:
+        """End the workers for good, and release the parent's envs."""
+        self._has_workers = False
+        self._batches = None
+        try:
+            self._end_workers(timeout, raise_on_error)
+        finally:
+            self._is_shut_down = True
+            for env in self._transforms_of_env:
+                mapping.copied_to_workers.discard(mapping.innermost(env))
+                env.release(close_env)
+
+    # Reaching the *simulators*, which are the single envs beneath the workers' transforms.
+
     def map_simulators(self, function: Callable[..., Any], *values: Any) -> list[Any]:
-        self._revive()
+        """Call `function(simulator, *its_values)` in the workers. Each of `values` has an item for every simulator."""
+        self._ensure_workers()
         counts = self._ask_workers("count_simulators", [()] * len(self._sources))
         arguments = mapping.arguments_by_simulator(function, values, sum(counts))
-        edges = itertools.pairwise([0, *itertools.accumulate(counts)])
-        requests = [(pickle_call("map", function, arguments[start:stop]),) for start, stop in edges]
-        self._has_edits, self._has_lost_edits = True, False
-        return [result for results in self._ask_workers("map_own_simulators", requests) for result in results]
+        requests = []
+        for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
+            request = pickle_call("map", function, arguments[start:stop])
+            requests.append((request,))
+        self._has_edited_simulators = True
+        self._has_lost_edits = False
+        results_by_worker = self._ask_workers("map_own_simulators", requests)
+        return list(itertools.chain.from_iterable(results_by_worker))
 
-    def _ask_workers(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-        """Call a method of each worker's collector. An exception in one is raised here, after all have replied."""
-        replies = self._replies(method, arguments)
-        return [unpack_reply(reply, f"collector worker {index}") for index, reply in enumerate(replies)]
+    def _ask_workers(self, method: str, arguments_by_worker: list[tuple[Any, ...]]) -> list[Any]:
+        """Return the result of `method` in each worker. An exception in one is raised here, after all have replied."""
+        replies = self._call_workers(method, arguments_by_worker)
+        return [unpack_reply(reply, f"collector worker {worker}") for worker, reply in enumerate(replies)]
 
     def _refuse_lost_edits(self) -> None:
         if self._has_lost_edits:
@@ -225,56 +311,51 @@ class WorkersCollector(CurrentCollector):
                 "Their simulators lack what map_simulators changed. Call collector.map_simulators again, and go on."
             )
 
-    def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        self._revive()
-        return super().set_seed(seed, static_seed)
-
-    def _shut_down(self, timeout: float | None, close_env: bool, raise_on_error: bool) -> None:
-        self._running, self._batches = False, None
-        try:
-            self._end_workers(timeout, raise_on_error)
-        finally:
-            self._shut = True
-            for env in self._followed:
-                mapping.copied_to_workers.discard(mapping.innermost(env))
-                env.release(close_env)
+    # Policy versions, for TorchRL's `track_policy_version`, and state dicts.
 
     @property
     def policy_version(self) -> int | None:
         """The version that all workers have, if it is tracked and they agree."""
-        return self._versions[0] if self._tracks_versions and len(set(self._versions)) == 1 else None
+        all_agree = len(set(self._policy_versions)) == 1
+        return self._policy_versions[0] if self._tracks_versions and all_agree else None
 
     def get_policy_version(self) -> int | None:
         return self.policy_version
 
     def worker_policy_versions(self) -> dict[int, int | None]:
-        """By worker, the version with which it starts its next batch."""
-        return {index: version if self._tracks_versions else None for index, version in enumerate(self._versions)}
+        """Return the version with which each worker starts its next batch."""
+        versions = enumerate(self._policy_versions)
+        return {worker: version if self._tracks_versions else None for worker, version in versions}
 
     def increment_version(self) -> None:
-        self._count_update(range(len(self._sources)))
+        self._increment_versions(range(len(self._sources)))
 
-    def _count_update(self, workers: Sequence[int]) -> None:
-        self._versions = [version + (index in workers) for index, version in enumerate(self._versions)]
+    def _increment_versions(self, workers: Sequence[int]) -> None:
+        for worker in set(workers):
+            self._policy_versions[worker] += 1
 
     def state_dict(self) -> dict[str, Any]:
-        self._gather()
+        self._merge_reports()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
-        self._gather()
+        self._merge_reports()  # Otherwise earlier frames would be merged into the loaded statistics.
         super().load_state_dict(state_dict, **kwargs)
 
     def _counters(self) -> dict[str, Any]:
+        """Return the policy version. A subclass adds TorchRL's counters, `"frames"` and `"iter"`."""
         return {"policy_version": self.policy_version} if self._tracks_versions else {}
 
     def _load_counters(self, state: dict[str, Any]) -> None:
-        self._loads += 1
-        if isinstance(version := state.get("policy_version"), int):
-            self._versions = [version] * len(self._sources)
+        self._state_loads += 1  # When a worker sees this change, it gives its trajectories new ids.
+        version = state.get("policy_version")
+        if isinstance(version, int):
+            self._policy_versions = [version] * len(self._sources)
 
     def _policies(self) -> list[Any]:
-        return [self.policy if source.policy is self._sources[0].policy else source.policy for source in self._sources]
+        """List each worker's policy. Assigning `self.policy` replaces the first policy in every worker that has it."""
+        first_policy = self._sources[0].policy
+        return [self.policy if source.policy is first_policy else source.policy for source in self._sources]
 
     def _envs(self) -> list[ActingEnv]:
         return [source.env for source in self._sources]

@@ -72,10 +72,10 @@ def test_an_env_may_train_the_policys_network_on_the_device_in_mid_batch(lean):
     assert batch["next", "reward"][-1].item() == net.bias.item() == -8 and net.bias.grad.device == DEVICE
 
 
-def test_one_that_only_edits_the_policy_adds_no_wait():
+def test_an_env_that_only_edits_a_policy_that_acts_on_the_cpu_adds_no_wait():
     net = torch.nn.Linear(3, 1, device=DEVICE)
     env = ready("Pendulum-v1", lambda data: net.bias.data.add_(1) is None or data)
-    with collecting(env, acting(net), frames_per_batch=8) as collector:
+    with collecting(env, acting(net), frames_per_batch=8, act_on="cpu") as collector:
         before = net.bias.item()
         with traffic() as spent:
             collector.next()

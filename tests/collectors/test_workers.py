@@ -134,7 +134,7 @@ def test_each_worker_may_have_a_policy_weights_and_a_version_of_its_own():
 
 def test_what_workers_cannot_do_is_refused_by_name():
     with collecting(Wide, linear_policy(3), num_collectors=2) as collector:
-        with pytest.raises(ValueError, match=r"follow one policy.*policy_factory=\["):
+        with pytest.raises(ValueError, match=r"share one policy.*policy_factory=\["):
             collector.update_policy_weights_(linear_policy(3), worker_ids=[0])
         with pytest.raises(ValueError, match=r"worker_ids=2 .*\[0, 1\]"):
             collector.update_policy_weights_(worker_ids=2)
