@@ -201,7 +201,7 @@ class CurrentCollector(BaseCollector):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load weights into the policy, statistics into the env, and the counters."""
-        state = portable(dict(state_dict))
+        state = portable(dict(state_dict))  # A copy on the CPU.
         to_load = []  # Filled first, so that a missing key raises before anything has changed.
         for worker, key, module in self._stateful_modules():
             section = state.get(f"worker{worker}", {})
@@ -275,9 +275,9 @@ def _copy_weights(weights: TensorDictBase, model: nn.Module) -> None:
                 f"The weights hold {key!r}, of shape {tuple(source.shape)}, and the model has no such tensor. "
                 "Give weights from a model of the same structure: TensorDict.from_module(model)."
             )
-    for key, source in portable(sources).items():
+    for key, source in portable(sources).items():  # This downloads all of them with one GPU synchronisation.
         target = targets[key]
-        target.data.copy_(conform(source, target.dtype, target.device))
+        target.data.copy_(conform(source, target.dtype, target.device))  # `conform` is a `to` that is safe on `mps`.
 
 
 def _invalidate_caches(model: Any) -> None:

@@ -105,8 +105,9 @@ class LocalCollector(CurrentCollector, Collector):
     def _init_torchrl(self, kwargs: dict[str, Any]) -> None:
         """Run TorchRL's constructor. It calls the policy, so that must be prepared as for a batch."""
         self._undo_steps.append(functools.partial(self._expose_policy, self.policy))
-        self._installed_policy = self._prepare_policy()
+        self._installed_policy = self._prepare_policy()  # The object that TorchRL has wrapped, and will call.
         self._installed_outputs = output_keys(self.policy)
+        # TorchRL moves no data between devices here, so it has nothing to synchronise.
         super().__init__(self._acting_env, self._installed_policy, **kwargs | {"no_cuda_sync": True})
         self._stats_revisions = running.revisions(list(self._acting_env.transform))
 

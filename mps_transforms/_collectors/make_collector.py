@@ -96,7 +96,7 @@ def build_collector(
 
     `mps_transforms.install()` passes a `construct` that turns an existing TorchRL collector into a `cls`, in place.
     """
-    refuse_default_device()
+    refuse_default_device()  # After `torch.set_default_device("mps")`, the simulator would end up on the GPU.
     if act_on not in (None, "cpu", "device"):
         raise ValueError(f"Unknown act_on={act_on!r}. Use 'cpu', or 'device' to act wherever the policy is.")
     if lean is not None and not isinstance(lean, bool):
@@ -146,7 +146,7 @@ def build_collector(
         _register_collector(user_envs[0], collector)
         if isinstance(env, EnvBase):
             _register_collector(env, collector)
-    if weight_receivers:  # In TorchRL's constructor, they would bind to a stand-in, and not to the user's policy.
+    if weight_receivers:  # In TorchRL's constructor, they might bind to something other than the user's policy.
         collector.register_scheme_receiver(weight_receivers)
     return collector
 

@@ -72,7 +72,7 @@ class WorkersCollector(CurrentCollector):
         }
         group_keys = [(id(source.policy), source.env) for source in sources]
         self._group_of_worker = [group_keys.index(key) for key in group_keys]
-        self._policy_senders = {group: Sender() for group in self._group_of_worker}
+        self._policy_senders = {group: Sender() for group in self._group_of_worker}  # Each pickles a policy's state.
 
         self._tracks_versions = bool(kwargs.get("track_policy_version"))
         self._policy_versions = [0] * len(sources)
@@ -292,7 +292,7 @@ class WorkersCollector(CurrentCollector):
         arguments = mapping.arguments_by_simulator(function, values, sum(counts))
         requests = []
         for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
-            request = pickle_call("map", function, arguments[start:stop])
+            request = pickle_call("map", function, arguments[start:stop])  # One worker's share of the simulators.
             requests.append((request,))
         self._has_edited_simulators = True
         self._has_lost_edits = False
