@@ -13,8 +13,8 @@ from workloads import WORKLOADS
 BATCHES = {"tutorial": 15, "Pong": 8, "one frame": 2000}
 PARTS = {  # A sample counts for the first whose modules are on the stack.
     "The simulator": ("gymnasium", "mps_transforms._collectors.lean.sources"),
-    "The transforms": ("mps_transforms._collectors.lean.stack",),
-    "The policy": ("mps_transforms._collectors.lean.steps", "mps_transforms._collectors.lean.recording"),
+    "The transforms": ("mps_transforms._collectors.lean.transforms",),
+    "The policy": ("mps_transforms._collectors.lean.policy", "mps_transforms._collectors.lean.recording"),
     "Moving the policy to the CPU and back": ("mps_transforms._collectors.offload",),
     "Stacking and uploading the batch": ("mps_transforms._collectors.lean.loop", "mps_transforms._collectors.delivery"),
     "The loop, and looking for edits": ("",),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,7 +36,8 @@ class Watch:
             added.append(value)
             if isinstance(value, type):
                 added.append(dict_of_class(value))
-            elif type(value).__dictoffset__:  # This is nonzero if the instance has a `__dict__`.
+            elif type(value).__dictoffset__ and type(value) is not OrderedDict:
+                # The instance has a `__dict__`. That of an `OrderedDict` is empty, and would only cost time.
                 added.append(object.__getattribute__(value, "__dict__"))
         self._objects += added
         self._references += gc.get_referents(*added)

@@ -36,7 +36,7 @@ class Hook(NamedTuple):
         return functools.partial(setattr, self.owner, self.name, own_attribute)
 
 
-def overriding(root: type, name: str) -> list[type]:
+def classes_defining(root: type, name: str) -> list[type]:
     """List TorchRL's classes, among `root` and all its subclasses, that define the method `name` themselves.
 
     Each of these classes needs its own hook, since its method may never call the method of `root`.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from device import CPU, DEVICE, START_METHOD
+from device import DEVICE, START_METHOD
 from kit import Wide
 from private_names import NAMED_IN_SOURCE, PRIVATE_NAMES
 from tensordict import TensorDict
@@ -19,10 +19,14 @@ from torchrl import envs
 from torchrl.checkpoint import Checkpoint
 from torchrl.collectors import BaseCollector, Collector, MultiCollector
 from torchrl.data import Bounded, ReplayBuffer
-from torchrl.modules import LSTMModule, RandomPolicy
+from torchrl.modules import RandomPolicy
 
 from mps_transforms import _upstream
-from mps_transforms._diagnosis.policy_checks import operators_without_mps_kernel
+from mps_transforms._collectors.on_ray import ray_on_loopback
+from mps_transforms._diagnosis.kernels import operators_without_mps_kernel
+from mps_transforms._envs.simulator import constructor_options
+from mps_transforms._envs.state import _is_saving_a_checkpoint
+from mps_transforms._objects.contents import MODULE_TABLES
 
 PACKAGE = Path(_upstream.__file__).parent
 
@@ -52,7 +56,12 @@ def attributes_in(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             names.add(node.attr)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "Hook", "overriding"):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in (
+            "getattr",
+            "hasattr",
+            "Hook",
+            "classes_defining",
+        ):
             names |= {argument.value for argument in node.args[1:2] if isinstance(argument, ast.Constant)}
         elif isinstance(node, ast.ImportFrom) and not node.level:
             names |= {*node.module.split("."), *(alias.name for alias in node.names)}
@@ -148,11 +157,10 @@ def test_a_lazy_stack_of_specs_hides_its_dtype():
     assert stacked.dtype == torch.float32 and stacked[0].dtype == torch.float64
 
 
-def test_an_unchecked_tensordict_keeps_names_and_can_be_overwritten():
+def test_an_unchecked_tensordict_keeps_its_names():
     like = TensorDict(batch_size=[2], names=["time"])
     made = _upstream.unchecked_tensordict(like, {"a": torch.ones(2, device=DEVICE)}, DEVICE)
-    _upstream.overwrite(target := TensorDict(a=torch.zeros(2), batch_size=[2], device=CPU), made)
-    assert (made.names, target.device, target["a"].device) == (["time"], DEVICE, DEVICE)
+    assert (made.names, made.device) == (["time"], DEVICE)
 
 
 def test_a_version_counts_writes():
@@ -162,11 +170,11 @@ def test_a_version_counts_writes():
         assert _upstream.version(torch.ones(1)) is None
 
 
-def test_a_transform_finds_its_env_through_its_holder():
+def test_a_transform_finds_its_env_through_its_direct_container():
     counter, other = envs.StepCounter(), envs.TransformedEnv(Wide())
     env = envs.TransformedEnv(Wide(), envs.Compose(counter))
-    assert _upstream.holder(counter) is env.transform
-    _upstream.set_holder(counter, other.transform)
+    assert _upstream.direct_container(counter) is env.transform
+    _upstream.set_direct_container(counter, other.transform)
     assert counter.container is other
 
 
@@ -176,26 +184,25 @@ def test_adapters_of_other_libraries_are_told_apart():
 
 def test_a_batched_env_gives_back_its_options():
     options = {"shared_memory": False, "memmap": True, "mp_start_method": START_METHOD, "daemon": True}
-    assert _upstream.batch_options(envs.ParallelEnv(1, Wide, **options)).items() >= options.items()
+    assert constructor_options(envs.ParallelEnv(1, Wide, **options)).items() >= options.items()
 
 
 @pytest.mark.parametrize("transform", [envs.CatFrames(2, -1, ["a"]), envs.TimeMaxPool(["a"], T=2)])
 def test_recent_frames_are_recognised(transform):
-    assert [_upstream.holds_recent_frames(name) for name, _ in transform.named_buffers()] == [True]
+    assert [_upstream.is_recent_frames_entry(name) for name, _ in transform.named_buffers()] == [True]
 
 
 def test_a_module_keeps_its_attributes_in_these_tables():
     module = torch.nn.BatchNorm1d(1)
     module.child = torch.nn.Identity()
-    names = {name for table in _upstream.MODULE_TABLES for name in vars(module)[table]}
+    names = {name for table in MODULE_TABLES for name in vars(module)[table]}
     assert {"weight", "running_mean", "child"} <= names
 
 
-def test_a_counter_loses_its_count_in_a_pickle_and_gets_a_new_one():
+def test_a_counter_loses_its_count_in_a_pickle_and_can_get_a_new_one():
     counter = pickle.loads(pickle.dumps(envs.TrajCounter()))
-    with pytest.raises(AttributeError):
-        counter.state_dict()
-    _upstream.renew_counters([counter])
+    assert counter._traj_count is None
+    counter._make_shared_value()
     assert counter.state_dict() == {"traj_count": 0}
 
 
@@ -210,17 +217,6 @@ def test_pytorch_ships_its_dispatch_table():
     assert lacking.isdisjoint({"add", "addmm", "tanh", "convolution", "native_batch_norm", "mkldnn_rnn_layer"})
 
 
-def test_compiled_modules_are_recognised():
-    module = torch.nn.Identity()
-    assert _upstream.is_compiled(torch.compile(module, backend="eager")) and not _upstream.is_compiled(module)
-
-
-def test_a_recurrent_policy_gets_its_transforms():
-    env = envs.TransformedEnv(Wide())
-    _upstream.add_policy_transforms(env, LSTMModule(3, 2, in_key="observation", out_key="action"))
-    assert {"is_init", "recurrent_state_h"} <= set(env.observation_spec.keys())
-
-
 def test_workers_run_the_given_collector_class_and_no_weight_scheme_without_a_policy():
     assert {"collector_class", "policy_factory"} <= set(inspect.signature(MultiCollector.__init__).parameters)
     assert "return_same_td" in inspect.signature(Collector.__init__).parameters
@@ -232,14 +228,15 @@ def test_rays_cloud_queries_start_only_in_the_api_server_that_is_left_out():
 
     assert "self.start_api_server(" in inspect.getsource(node.Node.start_head_processes)
     assert "UsageStatsHead" in inspect.getsource(services.start_api_server)
-    with _upstream.ray_on_loopback():
+    with ray_on_loopback():
         assert services.get_node_ip_address() == "127.0.0.1"
 
 
 def test_a_copy_of_a_locked_tensordict_must_not_share_these():
     data = TensorDict(a={"b": torch.ones(1)}).lock_()
     data.flatten_keys()
-    assert set(vars(data["a"])).union(vars(data)) - set(data.__getstate__()) <= set(_upstream.TENSORDICT_CACHES)
+    left_out = {"_cache", "_last_op", "__lock_parents_weakrefs"}  # `entries` omits these.
+    assert set(vars(data["a"])).union(vars(data)) - set(data.__getstate__()) <= left_out
     assert vars(data)["_cache"] and TensorDict._cache is None
 
 
@@ -259,11 +256,11 @@ def test_our_iterator_makes_the_choice_that_torchrls_makes():
 def test_a_checkpoint_is_recognised_while_it_saves(tmp_path):
     class Asked(torch.nn.Module):
         def state_dict(self):
-            self.answer = _upstream.is_saving_a_checkpoint()
+            self.answer = _is_saving_a_checkpoint()
             return {"value": torch.ones(1)}
 
     Checkpoint(asked=(asked := Asked())).save(tmp_path / "saved")
-    assert asked.answer and not _upstream.is_saving_a_checkpoint()
+    assert asked.answer and not _is_saving_a_checkpoint()
 
 
 def test_torchrls_threads_are_told_from_a_users():

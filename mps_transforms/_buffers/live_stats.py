@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase, Transform
 from .. import _upstream
 from .._envs.adoption import duplicate
 from .._transfer.layers import unwrap
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 from .._transforms.key_use import NORMALISERS, KeyUse, use_of
 from .._transforms.norm import ObservationNorm
 from .._transforms.raw import RAW, KeepRaw, raw_key
@@ -129,8 +129,8 @@ class _Recipe(NamedTuple):
         # A transform's public `forward` would transform all its keys, and a VecNormV2's would update the statistics.
         if isinstance(self.norm, envs.VecNormV2):
             dtype = real_dtype(value.dtype)
-            loc = conform(self.norm.loc[self.in_key], dtype, value.device)
-            scale = conform(self.norm.scale[self.in_key], dtype, value.device)
+            loc = move_and_convert(self.norm.loc[self.in_key], dtype, value.device)
+            scale = move_and_convert(self.norm.scale[self.in_key], dtype, value.device)
             value = (value - loc) / scale
         else:
             value = self.norm._apply_transform(value)
@@ -182,7 +182,7 @@ def _transforms_to_repeat(transforms: list[Transform], key: NestedKey) -> list[T
 def _check_is_shared_by_all_envs(norm: Transform, key: NestedKey, frame_dims: int) -> None:
     """Refuse statistics that differ between sub-envs, since a stored frame doesn't say which sub-env gave it."""
     if isinstance(norm, envs.VecNormV2):
-        _upstream.ensure_running_stats(norm)  # A VecNormV2 otherwise has no `loc` until its first frame.
+        _upstream.ensure_vecnorm_stats(norm)  # A VecNormV2 otherwise has no `loc` until its first frame.
         loc = norm.loc[key]
     elif norm.initialized:
         loc = norm.loc

@@ -30,7 +30,7 @@ from .._transfer.users_code import is_users, subclass_with
 from .._transforms.raw import RAW
 from .live_stats import LiveStats, as_raw
 from .sample_path import SamplePath
-from .storage import like_the_stored_frames, move_storage_to_cpu, stored_on, stores_on_datas_device
+from .storage import has_no_named_device, like_the_stored_frames, move_storage_to_cpu, stored_on
 
 FRAME_WRITES = ("add", "extend", "__setitem__", "set_", "set_at_", "update_", "write_all")
 """The methods of a buffer that take frames."""
@@ -80,7 +80,9 @@ def ready_buffer(
     path.device = sample_device
     if live_stats is not None:
         path.live_stats = live_stats
-        for member in _upstream.members(buffer):  # An ensemble's frames are written to its members, and must be raw.
+        for member in _upstream.sub_buffers(
+            buffer
+        ):  # An ensemble's frames are written to its members, and must be raw.
             member_path = make_ready(member)
             member_path.live_stats = live_stats
     return buffer
@@ -109,7 +111,7 @@ def is_local(buffer: ReplayBuffer) -> bool:
 
 def _check_has_no_normalised_frames(buffer: ReplayBuffer) -> None:
     """Refuse a buffer whose frames still have their `"raw"` group, since their other entries are then normalised."""
-    buffers = _upstream.members(buffer) or [buffer]
+    buffers = _upstream.sub_buffers(buffer) or [buffer]
     for each in buffers:
         first_frame: Any = each.storage[0] if len(each) else None
         if is_tensor_collection(first_frame) and RAW in first_frame:
@@ -275,7 +277,7 @@ def call_with_cpu_arguments(buffer: Ready, name: str, stock: Callable[..., Any],
         args, kwargs = like_the_stored_frames((args, kwargs), buffer)
 
     path.edits.forget_views()
-    if name in ("add", "extend") and stores_on_datas_device(buffer):
+    if name in ("add", "extend") and has_no_named_device(buffer):
         path.declare(accelerator_of(given))
         # A stock ListStorage would keep the given tensors themselves, and so see the program's later edits of them.
         stock_keeps_the_tensors = isinstance(buffer.storage, ListStorage) and not len(buffer.transform)
@@ -321,7 +323,7 @@ class _FinishesSamples(ReplayBuffer):
         path = self.sample_path
         data, info = super().sample(batch_size, return_info=True, **options)
         # With no device asked for, no transform and a storage that names no device, stock leaves `info` on the CPU.
-        info_stays_on_cpu = path.device is None and not len(self.transform) and stores_on_datas_device(self)
+        info_stays_on_cpu = path.device is None and not len(self.transform) and has_no_named_device(self)
         if return_info and not info_stays_on_cpu:
             return path.finish(data, info)
         data, _ = path.finish(data)

@@ -22,7 +22,7 @@ from torchrl.envs import DeviceCastTransform, Transform
 from .. import _upstream
 from .._objects.code import code_mentions_mps, has_device_tensor
 from .._transfer.devices import CPU, available_device, resolve_device
-from .._transfer.tensors import conform, keep_until_wait
+from .._transfer.tensors import keep_until_wait, move_and_convert
 from .._transfer.trees import accelerator_of, tensors_in, uploaded
 from .._transfer.users_code import is_users
 from .._transforms.casts import DeviceCast, SafeDeviceCast
@@ -229,7 +229,7 @@ class Edits:
     def _download_edited(self) -> None:
         for copy in self._copies:
             if _upstream.version(copy.on_device) != copy.version:
-                copy.stored.copy_(conform(copy.on_device, copy.stored.dtype, CPU))
+                copy.stored.copy_(move_and_convert(copy.on_device, copy.stored.dtype, CPU))
 
     def forget_views(self) -> None:
         """Stop tracking views before a write, or a later edit could overwrite new frames in the same rows."""

@@ -18,7 +18,7 @@ from .._transfer.trees import accelerator_of, downloaded
 
 def move_storage_to_cpu(buffer: Any) -> None:
     """Move the frames of `buffer` to the CPU, with the tensors of its storage, its writer and its sampler."""
-    for member in _upstream.members(buffer):
+    for member in _upstream.sub_buffers(buffer):
         move_storage_to_cpu(member)
     storage = buffer.storage
     frames = _contents(storage)
@@ -38,14 +38,14 @@ def named_device(buffer: Any) -> torch.device | None:
     return None if device in (None, "auto") else torch.device(device)
 
 
-def stores_on_datas_device(buffer: Any) -> bool:
+def has_no_named_device(buffer: Any) -> bool:
     """Whether unmodified TorchRL would store frames on whichever device they come from."""
     return named_device(buffer) is None
 
 
 def stored_on(buffer: Any) -> torch.device | None:
     """Return the accelerator that the storage of `buffer` is on, or was on before `ready_buffer` moved it."""
-    members = _upstream.members(buffer)
+    members = _upstream.sub_buffers(buffer)
     if members:
         devices = (stored_on(member) for member in members)
         return next((device for device in devices if device is not None), None)

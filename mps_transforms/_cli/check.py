@@ -28,7 +28,7 @@ from torchrl.envs import StepCounter
 
 from .._collectors.make_collector import make_collector
 from .._diagnosis.diagnose import diagnose
-from .._diagnosis.env_checks import failure
+from .._diagnosis.env_checks import finding_for_error
 from .._diagnosis.report import Report
 from .._envs.mps_ready import mps_ready
 from .._envs.simulator import make_env
@@ -83,7 +83,7 @@ def _diagnose_function(function: Callable[[], Any], device: str | None) -> Repor
         result = function()
     except Exception as error:
         suggested_code = f"env = mps_ready({getattr(function, '__name__', 'make_env')})"
-        return Report([failure("build", error, suggested_code)])
+        return Report([finding_for_error("build", error, suggested_code)])
     env, policy = split_env_and_policy(result)
     return diagnose(lambda: env, policy, device=device)
 

@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from .._switch.log import log
-from .._switch.sources import TOLD, compiled
+from .._switch.sources import DEVICE_ADVICE_MARKER, compile_program_file
 from .._switch.start import after_import, install_with_torchrl
 
 SUMMARY = "Run a TorchRL program on mps without editing it. The program starts as it would under python."
@@ -96,7 +96,9 @@ def run_program(program: str, arguments: list[str], is_module: bool) -> None:
         else:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             main_globals.update(__file__=path, __cached__=None, __loader__=loader)
-            code = compiled(path)  # This applies the rewriting of --device, which imported modules get from a hook.
+            code = compile_program_file(
+                path
+            )  # This applies the rewriting of --device, which imported modules get from a hook.
         exec(code, main_globals)
     except SystemExit as exit_request:
         if not exit_request.code:
@@ -174,7 +176,7 @@ def _watch_optimizers() -> None:
 
     def record_use(optimizer: Any, *args: Any) -> None:
         if any(group["params"] and group["params"][0].is_mps for group in optimizer.param_groups):
-            log.note_use()
+            log.record_mps_use()
 
     register_optimizer_step_pre_hook(record_use)
 
@@ -184,7 +186,9 @@ def _warn_if_mps_unused(program_folder: Path) -> None:
     torch = sys.modules.get("torch")
     if not log.is_unused() or (torch is not None and _has_mps_tensor(torch)):
         return
-    if not log.is_first(TOLD):  # The program has already been told to use --device, or has had this warning.
+    if not log.is_first(
+        DEVICE_ADVICE_MARKER
+    ):  # The program has already been told to use --device, or has had this warning.
         return
     if torch is not None and not torch.backends.mps.is_available():
         advice = "This machine has none; mps-transforms check says why."

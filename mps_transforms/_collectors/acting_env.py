@@ -21,8 +21,8 @@ from .._envs.mps_ready import mps_ready
 from .._envs.pipeline import Pipeline
 from .._envs.ready_env import ReadyEnv
 from .._envs.simulator import calls_public_step, computes_on_cpu_but_reports_device
-from .._envs.state import load_state, state_of
-from .._simulators.gymnasium_envs import count_from_zero
+from .._envs.state import env_state_dict, load_state
+from .._simulators.gymnasium_envs import shift_discrete_spaces
 from .._transfer.action_specs import link_action_specs
 from .._transfer.devices import CPU, DeviceLike, is_on_device
 from .._transfer.layers import unwrap
@@ -65,7 +65,7 @@ class ActingEnv(ReadyEnv):
             actor_device=device,
             _moved_keys=None if after_cast else keys,  # A transform after the cast may read any key.
             _shared_transforms=None,  # The user's transforms in `self.transform`. `None` forces a rebuild.
-            _holders=[],  # While they are attached: each shared transform, with the `Compose` or env that it was in.
+            _original_containers=[],  # Each attached transform, with the `Compose` or env that it came from.
         )
         self.__dict__["_own_transforms"] = [self._make_cast(simulator)]  # The cast is always the last.
         self._sync_with_user_env()
@@ -94,8 +94,8 @@ class ActingEnv(ReadyEnv):
             self.base_env = simulator  # This registers the submodule.
             self.__dict__["base_env"] = simulator  # This makes it quick to read, without `nn.Module.__getattr__`.
         if self._shared_transforms != before_cast + after_cast:
-            # `hold` sets the contents of the `Compose`, and becomes the container of the transforms in `own` only.
-            self.transform.hold([*before_cast, *self._own_transforms, *after_cast], own=self._own_transforms)
+            # The `Compose` gets all these transforms, but becomes the container of those in `own` only.
+            self.transform.set_transforms([*before_cast, *self._own_transforms, *after_cast], own=self._own_transforms)
             self._shared_transforms = before_cast + after_cast
 
     def attach_transforms(self) -> None:
@@ -106,15 +106,17 @@ class ActingEnv(ReadyEnv):
         self.detach_transforms()
         self._sync_with_user_env()
         link_action_specs(self.user_env)  # A mask that this env writes then reaches the user's action specs too.
-        self._holders.extend([(transform, _upstream.holder(transform)) for transform in self._shared_transforms])
+        self._original_containers.extend(
+            [(transform, _upstream.direct_container(transform)) for transform in self._shared_transforms]
+        )
         for transform in self._shared_transforms:
-            _upstream.set_holder(transform, self.transform)
+            _upstream.set_direct_container(transform, self.transform)
 
     def detach_transforms(self) -> None:
         """Undo `attach_transforms`, or as much of it as has taken place."""
-        for transform, holder in self._holders:
-            _upstream.set_holder(transform, holder)
-        self._holders.clear()
+        for transform, holder in self._original_containers:
+            _upstream.set_direct_container(transform, holder)
+        self._original_containers.clear()
 
     def append_transform(self, transform: Any) -> Self:
         """Add `transform` just before the cast, where it runs on the simulator's device."""
@@ -130,7 +132,7 @@ class ActingEnv(ReadyEnv):
         return self.append_transform(transform)
 
     def state_dict(self, **kwargs: Any) -> dict[str, Any]:
-        return state_of(self.user_env, **kwargs)
+        return env_state_dict(self.user_env, **kwargs)
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
         load_state(self.user_env, state_dict, **kwargs)
@@ -156,7 +158,7 @@ def shareable_env(env: Any, device: DeviceLike | None) -> TransformedEnv:
         return env
     if type(env) is TransformedEnv and _is_calibrated_and_on_cpu(env):
         simulator, _ = unwrap(env)
-        count_from_zero(simulator)  # TorchRL misreads a discrete space that doesn't start at 0. This corrects it.
+        shift_discrete_spaces(simulator)  # TorchRL misreads a discrete space that doesn't start at 0. This corrects it.
         return env
     return mps_ready(env, device=device)
 

@@ -20,7 +20,7 @@ from torchrl.envs import EnvBase
 
 from .._transfer.devices import resolve_device
 
-DEVICES = ("storing_device", "device", "env_device", "policy_device")
+DEVICE_ARGUMENTS = ("storing_device", "device", "env_device", "policy_device")
 """The arguments that name a device. In TorchRL, the first that is given decides the batch's device."""
 
 # These would replace our own way of sending weights to workers. They are refused, unless they ask for nothing new.
@@ -125,7 +125,7 @@ def _refuse_option(name: str, backend_name: str, accepted: dict[str, set[str]]) 
 def pop_devices(kwargs: dict[str, Any], count: int) -> dict[str, torch.device]:
     """Read the device arguments, by name. One process gets every batch, so a list must name one device throughout."""
     devices = {}
-    for name in DEVICES:
+    for name in DEVICE_ARGUMENTS:
         given = per_worker(name, kwargs.pop(name, None), count)
         distinct = {resolve_device(device) for device in given if device}
         if len(distinct) > 1:
@@ -203,7 +203,7 @@ def supports_options(cls: type, options: dict[str, Any]) -> bool:
         env = kwargs.pop("create_env_fn", None)
         backend = pop_backend(kwargs, env)
         check_options(kwargs, backend)
-        for name in DEVICES:
+        for name in DEVICE_ARGUMENTS:
             devices = per_worker(name, kwargs.get(name), backend.num_workers or 1)
             device_types = {str(device).partition(":")[0] for device in devices if device}
             if len(device_types) > 1:

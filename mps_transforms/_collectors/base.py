@@ -15,9 +15,9 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import BaseCollector
 
-from .._envs.state import portable
+from .._envs.state import copy_to_cpu
 from .._simulators.mapping import arguments_by_simulator, count_simulators, map_simulators
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 from .acting_env import ActingEnv
 
 END = object()
@@ -197,11 +197,11 @@ class CurrentCollector(BaseCollector):
         for worker, key, module in self._stateful_modules():
             section = state if worker == 0 else state.setdefault(f"worker{worker}", {})
             section[key] = module.state_dict()
-        return portable(state)  # A copy on the CPU.
+        return copy_to_cpu(state)  # A copy on the CPU.
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load weights into the policy, statistics into the env, and the counters."""
-        state = portable(dict(state_dict))  # A copy on the CPU.
+        state = copy_to_cpu(dict(state_dict))  # A copy on the CPU.
         to_load = []  # Filled first, so that a missing key raises before anything has changed.
         for worker, key, module in self._stateful_modules():
             section = state.get(f"worker{worker}", {})
@@ -261,7 +261,7 @@ def load_weights(model: Any, weights: Any) -> None:
         elif isinstance(weights, nn.Module):
             _copy_weights(TensorDict.from_module(weights), model)
         else:
-            model.load_state_dict(portable(weights))
+            model.load_state_dict(copy_to_cpu(weights))
     _invalidate_caches(model)
 
 
@@ -275,9 +275,11 @@ def _copy_weights(weights: TensorDictBase, model: nn.Module) -> None:
                 f"The weights hold {key!r}, of shape {tuple(source.shape)}, and the model has no such tensor. "
                 "Give weights from a model of the same structure: TensorDict.from_module(model)."
             )
-    for key, source in portable(sources).items():  # This downloads all of them with one GPU synchronisation.
+    for key, source in copy_to_cpu(sources).items():  # This downloads all of them with one GPU synchronisation.
         target = targets[key]
-        target.data.copy_(conform(source, target.dtype, target.device))  # `conform` is a `to` that is safe on `mps`.
+        target.data.copy_(
+            move_and_convert(source, target.dtype, target.device)
+        )  # `move_and_convert` is a `to` that is safe on `mps`.
 
 
 def _invalidate_caches(model: Any) -> None:

@@ -22,11 +22,11 @@ class Delivery:
 
     Attributes:
         crossing: Does the copying. It converts float64 to float32, and makes one transfer for each dtype.
-        leaves_ids: Whether to leave the trajectory ids on the CPU, as TorchRL does when it has no `storing_device`.
+        keeps_ids_on_cpu: Whether trajectory ids stay on the CPU, as in TorchRL without a `storing_device`.
             `mps_transforms.install()` sets this, so that a program written for TorchRL finds them where it expects.
     """
 
-    leaves_ids = False
+    keeps_ids_on_cpu = False
 
     def __init__(self, device: torch.device, postproc: Callable[[TensorDictBase], TensorDictBase] | None) -> None:
         self.crossing = Crossing(device)
@@ -45,7 +45,7 @@ class Delivery:
 
     def send(self, batch: TensorDictBase) -> TensorDictBase:
         """Copy `batch` to the device. A tensor that is there already is copied too, since the collector reuses it."""
-        if not (self.leaves_ids and "collector" in batch):
+        if not (self.keeps_ids_on_cpu and "collector" in batch):
             return self.crossing.send(batch, copy=True)
         moved = self.crossing.send(batch.exclude("collector"), copy=True)
         moved.clear_device_()  # Otherwise `set` would move the ids to the tensordict's device.

@@ -146,9 +146,9 @@ class WorkerCollector(LocalCollector):
         synced_specs.sync()
         policy, parents_specs = self._policy_receiver.unpack(update.policy)
         synced_specs.add_copies(parents_specs)
-        # The parent's masks belong to an episode of the parent's env. So they are outranked: whatever this worker's
+        # The parent's masks belong to an episode of the parent's env. So whatever this worker's
         # env has written takes precedence over them.
-        synced_specs.sync(outranked={id(spec) for _, spec in parents_specs})
+        synced_specs.sync(low_priority_ids={id(spec) for _, spec in parents_specs})
         if policy is not None:  # Otherwise the actions are random.
             self.policy = policy
         self._transforms.load_changes(update.transforms)

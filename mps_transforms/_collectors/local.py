@@ -37,8 +37,8 @@ from .acting_env import ActingEnv
 from .base import END, CurrentCollector
 from .delivery import Delivery
 from .lean import loop
-from .lean.loop import Columns
-from .lean.plan import Plan, Planner, describe, plan
+from .lean.loop import BatchWriter
+from .lean.plan import Plan, Planner, describe, make_plan
 from .lean.values import Unsupported, Values, leaves_of, tensordict_of, to_leaves, to_values
 from .offload import Offload
 from .policy import RandomActor, explain_policy_errors, output_keys
@@ -215,7 +215,7 @@ class LocalCollector(CurrentCollector, Collector):
             return self.policy
         # The env's wrappers and the policy each have a copy of the action spec. Give all the latest mask and bounds.
         synced_specs = synced_specs_of(self._acting_env)
-        synced_specs.add_copies_in(self.policy, self._acting_env)
+        synced_specs.add_random_policy(self.policy, self._acting_env)
         synced_specs.sync()
         self._undo_steps.append(self._restore_policy)
         if self._offload is not None:
@@ -241,8 +241,8 @@ class LocalCollector(CurrentCollector, Collector):
     def _pause_statistics(self) -> None:
         """Keep running normalisation statistics fixed during the batch. They take in its frames afterwards."""
         transforms = list(self._acting_env.transform)
-        self._undo_steps.append(functools.partial(running.release, transforms))
-        running.hold(transforms)
+        self._undo_steps.append(functools.partial(running.resume, transforms))
+        running.pause(transforms)
         revisions = running.revisions(transforms)
         if revisions != self._stats_revisions:  # The batch's first observation was normalised with older statistics.
             running.normalise_again(self._carrier, transforms)
@@ -262,7 +262,7 @@ class LocalCollector(CurrentCollector, Collector):
 
     def path(self) -> str:
         policy = None if isinstance(self.policy, RandomActor) else self.policy
-        return describe(self._unsupported_setup() or plan(self._acting_env, policy))
+        return describe(self._unsupported_setup() or make_plan(self._acting_env, policy))
 
     @torch.no_grad()
     def _lean_rollout(self, lean_plan: Plan) -> TensorDictBase:
@@ -282,10 +282,10 @@ class LocalCollector(CurrentCollector, Collector):
             with weight_lock:
                 return lean_plan.policy(inputs)
 
-        # `Columns` stacks the frames into a batch, within TorchRL's preallocated tensordict if there is one.
-        columns = Columns(self.env.batch_size, self._final_rollout if self._use_buffers else None)
+        # `BatchWriter` stacks the frames into a batch, within TorchRL's preallocated tensordict if there is one.
+        columns = BatchWriter(self.env.batch_size, self._final_rollout if self._use_buffers else None)
         first_inputs = to_values(leaves_of(self._carrier))
-        new_trajectory_ids = loop.id_source(self._traj_pool.lock, self._traj_pool._traj_id)
+        new_trajectory_ids = loop.trajectory_id_allocator(self._traj_pool.lock, self._traj_pool._traj_id)
         with set_exploration_type(self.exploration_type):
             next_inputs = loop.run(lean_plan.env, first_inputs, self.frames_per_batch, act, new_trajectory_ids, columns)
         self._carrier = tensordict_of(to_leaves(next_inputs), self.env.batch_size)

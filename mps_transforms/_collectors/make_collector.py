@@ -19,8 +19,8 @@ from typing import Any, Literal, ParamSpec
 import torch
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, TransformedEnv, VecNorm
+from torchrl.modules.utils.utils import _compute_missing_env_transforms
 
-from .. import _upstream
 from .._envs.policy_inputs import input_keys
 from .._envs.ready_env import ReadyEnv
 from .._envs.simulator import make_env
@@ -31,7 +31,7 @@ from . import arguments
 from .acting_env import ActingEnv, shareable_env, split_at_cast
 from .delivery import Delivery, check_batch_size
 from .local import LocalCollector
-from .offload import Offload, fallback_reason
+from .offload import Offload, fallback_reason, shares_spec_with_simulator
 from .policy import explain_policy_errors, materialize
 from .processes import AsyncWorkers, SyncWorkers
 from .worker_envs import shares_memory
@@ -116,6 +116,11 @@ def build_collector(
     learner_device = devices.get("device") or _default_device(user_envs[0])
     if act_on is None and not backend.num_workers and devices.get("policy_device") != CPU:
         act_on = choose_act_on(policies[0], user_envs[0], device_of(policies[0]) or learner_device)
+    elif act_on != "device" and not backend.num_workers and shares_spec_with_simulator(policies[0], user_envs[0]):
+        raise ValueError(
+            "The policy can't act on the CPU, because it shares its action spec with a simulator on the device. "
+            "Pass act_on='device', or give the policy env.action_spec.clone()."
+        )
     policy_device: torch.device | None = CPU
     if act_on == "device":  # The result is `None` for a policy that has no tensors, if no device is named for it.
         policy_device = device_of(policies[0]) or devices.get("policy_device")
@@ -236,7 +241,7 @@ def _acting_envs(
         env_policies = list(policies_by_id.values())
         if adds_policy_transforms:  # TorchRL would add them too late for `input_keys` to see their keys.
             for policy in env_policies:
-                for transform in _upstream.missing_policy_transforms(env, policy):
+                for transform in _compute_missing_env_transforms(env, policy):
                     env.append_transform(transform)
         _, device_transforms = split_at_cast(env)
         if env_policies[0] is None and not device_transforms:  # Random actions can be drawn on the CPU.

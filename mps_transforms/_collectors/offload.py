@@ -49,10 +49,18 @@ def fallback_reason(policy: Any, env: EnvBase, device: torch.device) -> str | No
     own_tensors = {id(tensor) for tensor in inventory.tensors}
     if own_tensors and any(id(visit.value) in own_tensors for visit in walk_into_envs([simulator, transforms])):
         return "the env uses the policy's network too"
-    action_specs = simulator.full_action_spec.values(include_nested=True)
-    if _is_on(simulator, device) and any(id(spec) in inventory.ids for spec in action_specs):
+    if shares_spec_with_simulator(policy, env):
         return "it shares its action spec with a simulator on the device, which needs that spec there"
     return None
+
+
+def shares_spec_with_simulator(policy: Any, env: EnvBase) -> bool:
+    """Tell whether the simulator in `env` is on a device, and `policy` contains the very same action spec."""
+    simulator, _ = unwrap(env)
+    if simulator.device in (None, CPU):
+        return False
+    spec_ids = {id(spec) for spec in simulator.full_action_spec.values(include_nested=True)}
+    return contents.leads_to(policy, lambda value: id(value) in spec_ids)
 
 
 def _code_reaches(device: torch.device, policy: Any, inventory: _Inventory) -> bool:

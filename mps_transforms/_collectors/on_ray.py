@@ -20,7 +20,6 @@ from unittest import mock
 import ray
 from torchrl.collectors.distributed import RayCollector
 
-from .. import _upstream
 from .._objects.code import has_device_tensor
 from .arguments import per_worker
 from .in_worker import Update, WorkerCollector, WorkerSettings
@@ -164,7 +163,21 @@ def _pop_worker_options(options: dict[str, Any], num_workers: int) -> list[dict[
 def local_ray(workers: int) -> Iterator[dict[str, Any]]:
     """Yield arguments with which `ray.init`, within the block, starts a Ray that contacts nothing but loopback."""
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with mock.patch.dict(os.environ, variables), _upstream.ray_on_loopback():
+    with mock.patch.dict(os.environ, variables), ray_on_loopback():
         # Each worker asks for a CPU, so there must be enough. Given a count of TPUs, Ray doesn't ask a cloud for one.
         cpus = max(workers, os.cpu_count() or 1)
         yield {"address": "local", "include_dashboard": False, "num_cpus": cpus, "resources": {"TPU": 0}}
+
+
+@contextlib.contextmanager
+def ray_on_loopback() -> Iterator[None]:
+    """Within the block, a Ray that starts binds to loopback and has no API server.
+
+    With the dashboard and usage statistics off, that server's only work is to ask cloud metadata addresses which cloud
+    this is, and no setting prevents that. The flag for loopback is patched, because Ray reads it only at its import.
+    """
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        yield

@@ -15,7 +15,7 @@ from torchrl.envs.utils import ExplorationType
 from torchrl.modules import RandomPolicy
 
 from .. import _upstream
-from .._envs.policy_inputs import missed_inputs, offered_keys
+from .._envs.policy_inputs import missing_inputs_behind_error, offered_keys
 from .._transfer.devices import device_fault, device_of
 from .._transfer.trees import unknown_key
 from .._transforms.casts import SafeDeviceCast
@@ -30,7 +30,7 @@ class RandomActor(RandomPolicy):
         self._env = env
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._env.follow_action_spec()  # Update the env's spec with the latest mask and bounds of the envs beneath it.
+        self._env.sync_action_spec()  # Update the env's spec with the latest mask and bounds of the envs beneath it.
         return tensordict.update(self._env.full_action_spec.rand())
 
 
@@ -82,7 +82,7 @@ def explain_policy_errors(policy: Any, env: EnvBase, is_offloaded: bool = False)
                 "through a closure or a global. Pass act_on='device', or keep those tensors in a module. "
                 f"The error was: {error}"
             ) from error
-        missing_keys = missed_inputs(policy, env, error)
+        missing_keys = missing_inputs_behind_error(policy, env, error)
         if missing_keys:
             problem = unknown_key("The policy", missing_keys[0], offered_keys(env))
             raise ValueError(

@@ -24,7 +24,7 @@ from .._envs.simulator import OnCPU, batch_recipe, calls_public_step, make_env
 from .._objects.pickling import Parcel, dumps
 from .._simulators import mapping
 from .._simulators.batch_env import BatchEnv
-from .._simulators.gymnasium_envs import as_in_torchrl
+from .._simulators.gymnasium_envs import keeps_stock_spaces
 from .._simulators.info import add_named_info, named_info
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
@@ -46,7 +46,7 @@ class EnvRecipe(CloudpickleWrapper):
     def of(cls, env: EnvBase, function: Callable[[], Any] | None, keeps_torchrls_spaces: bool) -> EnvRecipe:
         """Return a recipe that calls `function` or, if that is `None`, copies `env`.
 
-        `keeps_torchrls_spaces` is the parent's value of the context variable `as_in_torchrl`. While that is true,
+        `keeps_torchrls_spaces` is the parent's value of the context variable `keeps_stock_spaces`. While that is true,
         TorchRL's reading of Gymnasium's discrete spaces isn't corrected, and a worker must agree with its parent.
         """
         name_in_errors = "env's stack" if function is None else "env function"
@@ -56,7 +56,7 @@ class EnvRecipe(CloudpickleWrapper):
     def __call__(self) -> EnvBase:
         function, keeps_torchrls_spaces = self._pickled.open()
         # A call of `mps_ready` in the user's function needn't measure statistics, since the parent sends its own.
-        with temporarily_set(skips_calibration, True), temporarily_set(as_in_torchrl, keeps_torchrls_spaces):
+        with temporarily_set(skips_calibration, True), temporarily_set(keeps_stock_spaces, keeps_torchrls_spaces):
             make_on_cpu = OnCPU(function)  # This builds on the CPU, whichever device the function names.
             return shareable_env(make_on_cpu(), CPU)
 
@@ -109,7 +109,7 @@ def _pickle_simulator(env: EnvBase, simulator: EnvBase) -> bytes:
             raise
         pickled = dumps(source, "env function")
         is_rebuilt = True
-    may_be_edited = simulator in mapping.mapped  # The user has called `env.map_simulators(function)` on it.
+    may_be_edited = simulator in mapping.edited_envs  # The user has called `env.map_simulators(function)` on it.
     if may_be_edited and (is_rebuilt or _pickles_only_its_arguments(simulator)):
         raise ValueError(
             "Workers build their simulators anew, so they would lack what env.map_simulators has changed. "

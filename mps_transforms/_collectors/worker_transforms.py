@@ -135,7 +135,7 @@ class ParentTransforms:
                         _merge_frames(transforms[transform_id], frames)
                 if report.wrappers is not None:
                     self._merge_wrapper_stats(worker, report.wrappers)
-        running.release(list(transforms.values()))  # Each `ObservationNorm` applies its pending frames.
+        running.resume(list(transforms.values()))  # Each `ObservationNorm` applies its pending frames.
 
     def _is_updated_by_workers(self, transform: Transform) -> bool:
         return self._shares_memory and _has_shared_tensor(learnt_state(transform))
@@ -238,7 +238,7 @@ class _FrameTracker:
 
     def restart(self) -> None:
         """Remember a `VecNormV2`'s current statistics, as the starting point of the next summary."""
-        tensordicts = [stats.clone() for stats in _upstream.running_stats(self._transform)]
+        tensordicts = [stats.clone() for stats in _upstream.vecnorm_stats(self._transform)]
         self._vecnorm_start = _VecNormStats(*tensordicts) if tensordicts else None
 
     def take(self) -> Any:
@@ -263,7 +263,7 @@ def _merge_frames(transform: Transform, frames: Any) -> None:
         if transform.is_counting:  # Its statistics are running, and not frozen.
             transform.stats.pending.add_moments(frames)
         return
-    vecnorm_stats = _upstream.running_stats(transform)
+    vecnorm_stats = _upstream.vecnorm_stats(transform)
     if vecnorm_stats and not transform.frozen:
         before, after = frames
         _merge_vecnorm(_VecNormStats(*vecnorm_stats), before, after, transform.decay)

@@ -20,13 +20,13 @@ from tensordict import TensorDictBase
 
 from .._objects.copies import Sender
 from .._simulators import mapping
-from .._simulators.gymnasium_envs import as_in_torchrl
+from .._simulators.gymnasium_envs import keeps_stock_spaces
 from .._simulators.helper import pickle_call, unpack_reply
 from .._transfer.action_specs import synced_specs_of
 from .acting_env import ActingEnv, split_at_cast
 from .base import CurrentCollector
 from .in_worker import Update, WorkerSettings
-from .lean.plan import Plan, describe, plan
+from .lean.plan import Plan, describe, make_plan
 from .lean.values import Unsupported
 from .local import require_lean_path, unsupported_option
 from .policy import output_keys
@@ -61,7 +61,7 @@ class WorkersCollector(CurrentCollector):
             require_lean_path(self._plan())
         self.policy = sources[0].policy
         # Workers must read Gymnasium's spaces as the parent does now, even if they are started again later.
-        self._keeps_torchrls_spaces = as_in_torchrl.get()
+        self._keeps_torchrls_spaces = keeps_stock_spaces.get()
 
         self._function_of_env: dict[ActingEnv, Any] = {}  # The function that has made each of the parent's envs.
         for source in sources:
@@ -155,7 +155,9 @@ class WorkersCollector(CurrentCollector):
     def _plan(self) -> Plan | Unsupported:
         """Predict whether the first worker can take the lean path: return a plan, or the reason against it."""
         first = self._sources[0]
-        return unsupported_option(self._options, self._lean, first.env.actor_device) or plan(first.env, first.policy)
+        return unsupported_option(self._options, self._lean, first.env.actor_device) or make_plan(
+            first.env, first.policy
+        )
 
     # Syncing.
 
@@ -175,7 +177,7 @@ class WorkersCollector(CurrentCollector):
             # The policy may use one of the env's copies of the action spec. Give all copies the latest mask and
             # bounds, and pack them with the policy, so that the worker can go on syncing the one that the policy uses.
             synced_specs = synced_specs_of(env.user_env)
-            synced_specs.add_copies_in(policy, env.user_env)
+            synced_specs.add_random_policy(policy, env.user_env)
             synced_specs.sync()
             updates[group] = Update(
                 policy=sender.pack((policy, synced_specs.leaves())),

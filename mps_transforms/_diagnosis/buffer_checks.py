@@ -19,7 +19,7 @@ from .._buffers.ready_buffer import Ready
 from .._objects.preserve import preserved
 from .._transfer.layers import flatten
 from .._transfer.paths import Path, key_of
-from .._transfer.tensors import MAX_ELEMENTS, NARROW
+from .._transfer.tensors import MAX_ELEMENTS, WIDE_TO_NARROW
 from .._transfer.trees import tensor_leaves
 from .._transforms.casts import DeviceCast
 from .report import SEE_TRACEBACK, Finding, listed
@@ -76,8 +76,8 @@ def _check_sample(buffer: ReplayBuffer, float64_repair: str, error_repair: str) 
     except Exception as error:
         yield Finding("buffer", "replay_buffer.transform", "The buffer fails to make a sample.", error_repair, error)
         return
-    # The keys of `NARROW` are the dtypes that MPS lacks: float64 and complex128.
-    float64_keys = [key_of(path) for path, tensor in _tensors(sample).items() if tensor.dtype in NARROW]
+    # The keys of `WIDE_TO_NARROW` are the dtypes that MPS lacks: float64 and complex128.
+    float64_keys = [key_of(path) for path, tensor in _tensors(sample).items() if tensor.dtype in WIDE_TO_NARROW]
     if float64_keys:
         cause = "The replay buffer's samples hold float64, which MPS lacks."
         yield Finding("float64", listed(float64_keys), cause, float64_repair)

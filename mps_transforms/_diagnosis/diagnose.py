@@ -20,7 +20,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from .._collectors.lean.plan import describe, plan
+from .._collectors.lean.plan import describe, make_plan
 from .._envs.simulator import computes_on_cpu_but_reports_device, make_env
 from .._objects.preserve import close, preserved, preserved_env, preserved_random_state
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
@@ -29,7 +29,7 @@ from .._transfer.specs import wide_keys
 from .._transforms.casts import DeviceCast
 from . import stack_checks
 from .buffer_checks import check_buffer
-from .env_checks import failure, try_env
+from .env_checks import finding_for_error, try_env
 from .policy_checks import check_policy, speed_advice
 from .reasons import Call, Move, Write, reason_for
 from .report import Finding, Report, listed
@@ -88,12 +88,12 @@ def diagnose(
             plain_env = users_env.bridge if isinstance(users_env, EnvProxy) else users_env
             reset_data = _check_env(plain_env, for_mps, ready_call, findings, undo)
         except Exception as error:
-            findings.append(failure("build" if plain_env is None else "start", error, ready_call))
+            findings.append(finding_for_error("build" if plain_env is None else "start", error, ready_call))
         if policy is not None:
             with preserved(policy):
                 findings += check_policy(policy, plain_env, reset_data, chosen_device, for_mps)
         if plain_env is not None and reset_data is not None:
-            collector_path = f"make_collector takes {describe(plan(plain_env, policy))}."
+            collector_path = f"make_collector takes {describe(make_plan(plain_env, policy))}."
             switch_lines += _describe_switch(users_env, policy, replay_buffer, reset_data)
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, reset_data, device_type)

@@ -19,7 +19,7 @@ from torchrl.envs import Compose, EnvBase, Transform
 from .._transfer.devices import device_fault, why_no_mps
 from .._transfer.paths import key_of
 from .._transfer.specs import wide_keys
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import WIDE_TO_NARROW
 from .._transfer.trees import dtype_of, spec_leaves, tensor_leaves
 from .report import SEE_TRACEBACK, Finding, listed
 
@@ -48,14 +48,14 @@ def try_env(env: EnvBase, ready_call: str) -> tuple[TensorDictBase | None, list[
             stepped, data = env.step_and_maybe_reset(env.rand_action(data))
             steps.append(stepped["next"].clone())
     except Exception as error:
-        findings.append(failure("reset" if reset_data is None else "step", error, ready_call))
+        findings.append(finding_for_error("reset" if reset_data is None else "step", error, ready_call))
     if reset_data is not None:
         findings += _check_undeclared_float64(env, [reset_data, *steps], ready_call)
         findings += _check_specs(env, reset_data, steps)
     return reset_data, findings
 
 
-def failure(stage: str, error: Exception, ready_call: str) -> Finding:
+def finding_for_error(stage: str, error: Exception, ready_call: str) -> Finding:
     """Make the finding for an env that raised `error`. `stage` is a verb, such as `"build"` or `"step"`."""
     where = _failing_transform(error) or "env"
     fails = f"The env fails to {stage}"
@@ -81,11 +81,11 @@ def _failing_transform(error: Exception) -> str | None:
 
 def _check_undeclared_float64(env: EnvBase, outputs: list[TensorDictBase], ready_call: str) -> Iterator[Finding]:
     """Find keys that are float64 in the `outputs` of `env`, although no spec declares them as float64."""
-    declared = wide_keys(env)  # The keys whose spec is float64 or complex128, the two dtypes in `NARROW`.
+    declared = wide_keys(env)  # The keys whose spec is float64 or complex128, the two dtypes in `WIDE_TO_NARROW`.
     undeclared = []
     for data in outputs:
         for path, tensor in tensor_leaves(data).items():
-            if tensor.dtype in NARROW and key_of(path) not in declared:
+            if tensor.dtype in WIDE_TO_NARROW and key_of(path) not in declared:
                 undeclared.append(key_of(path))
     if undeclared:
         cause = "The data holds float64 that no spec declares. MPS lacks float64, and DoubleToFloat goes by the specs."

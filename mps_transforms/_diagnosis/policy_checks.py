@@ -3,8 +3,8 @@
 The policy runs twice on the env's data, under an `Observer`, which is a dispatch mode that reports each operator. The
 first pass is forward and backward, as in training, and the second has no gradient, as in a rollout. Neither needs an
 Apple GPU, since the operators are looked up in tables of what MPS lacks. A *refusal* is a call on which an MPS kernel
-raises, although the CPU runs it. `NARROW` has the dtypes that MPS lacks, float64 and complex128, as its keys. Findings
-name things by Python expressions, such as `policy.module[0].weight`, so that their repairs can be run as they are.
+raises, although the CPU runs it. A *wide* dtype is one that MPS lacks: float64 or complex128. Findings name things by
+Python expressions, such as `policy.module[0].weight`, so that their repairs can be run as they are.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from torchrl.envs import EnvBase
 from torchrl.modules import TanhNormal
 
 from .. import _upstream
-from .._envs.policy_inputs import input_keys, missed_inputs, missing_inputs
+from .._envs.policy_inputs import input_keys, missing_inputs, missing_inputs_behind_error
 from .._objects.preserve import named_objects, tensors_and_specs
 from .._transfer.devices import CPU
 from .._transfer.layers import unwrap
 from .._transfer.paths import is_under, key_of
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import WIDE_TO_NARROW
 from .._transfer.trees import spec_keys, spec_leaves, tensor_leaves
 from .._transforms.casts import KeyedDeviceCast, SafeDeviceCast
 from .kernels import REFUSALS, Refusal, operators_without_mps_kernel, repair_without_kernel
@@ -190,7 +190,7 @@ class _TrainingPass(Observer):
         if name not in self.operators:
             self.operators.append(name)
         self.tensor_ids_read.update(id(arg) for arg in args if isinstance(arg, Tensor))
-        if isinstance(result, Tensor) and result.dtype in NARROW and result.ndim > 0:
+        if isinstance(result, Tensor) and result.dtype in WIDE_TO_NARROW and result.ndim > 0:
             self.made_float64 = True
 
 
@@ -244,7 +244,7 @@ def _check_missing_inputs(policy: Any, env: EnvBase, data: TensorDictBase, error
     if error is None or not missing:
         return []
     # An input may be optional. It is to blame only if the module that raised `error` is one that reads it.
-    read_by_failing_module = missed_inputs(policy, env, error)
+    read_by_failing_module = missing_inputs_behind_error(policy, env, error)
     if not read_by_failing_module:
         return []
     observations = spec_keys(env.observation_spec)
@@ -362,8 +362,8 @@ def _first_gpu_or_cpu(tensors: list[Tensor]) -> torch.device:
 
 def _is_float64(item: Tensor | TensorSpec) -> bool:
     if isinstance(item, Tensor):
-        return item.dtype in NARROW
-    return any(spec.dtype in NARROW for _, spec in spec_leaves(item))
+        return item.dtype in WIDE_TO_NARROW
+    return any(spec.dtype in WIDE_TO_NARROW for _, spec in spec_leaves(item))
 
 
 def _is_scalar(item: Tensor | TensorSpec) -> bool:

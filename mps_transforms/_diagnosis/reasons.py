@@ -23,9 +23,9 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
 from .._buffers.ready_buffer import is_local
-from .._buffers.storage import stored_on, stores_on_datas_device
-from .._collectors.arguments import DEVICES, as_list, supports_options
-from .._envs.simulator import computes_on_cpu_but_reports_device, has_members_on_the_device
+from .._buffers.storage import has_no_named_device, stored_on
+from .._collectors.arguments import DEVICE_ARGUMENTS, as_list, supports_options
+from .._envs.simulator import computes_on_cpu_but_reports_device, has_sub_envs_on_the_device
 from .._objects.code import code_mentions_mps, has_mps_tensor, mentions_mps, methods_of, names_in, through_code
 from .._objects.contents import walk
 from .._objects.copies import is_compiled_for_the_device
@@ -122,7 +122,9 @@ def asks_for_mps(options: dict[str, Any]) -> bool:
     """Whether a collector's arguments put anything on `mps`, as far as that shows without calling its factories."""
     sources = as_list(options.get("create_env_fn"))
     devices = [asked_device(source) for source in sources]
-    for name in DEVICES:  # These are `device`, `env_device` and so on. Each may be a list, with an entry per worker.
+    for (
+        name
+    ) in DEVICE_ARGUMENTS:  # These are `device`, `env_device` and so on. Each may be a list, with an entry per worker.
         devices += as_list(options.get(name))
     env_factories = [source for source in sources if not isinstance(source, EnvBase)]
     return (
@@ -164,7 +166,7 @@ def _reason_for_moved_env(env: EnvBase) -> Reason | None:
         return None if needs_the_device(env.transform) else _reason_for_moved_env(env.base_env)
     if isinstance(env, BatchedEnvBase):
         # Sub-envs can stay on the device in a `SerialEnv`, but not in the worker processes of a `ParallelEnv`.
-        return None if isinstance(env, SerialEnv) and has_members_on_the_device(env) else Reason.BATCH
+        return None if isinstance(env, SerialEnv) and has_sub_envs_on_the_device(env) else Reason.BATCH
     cls = type(env)
     if is_mps(env.device) or _has_parameters(env) or has_mps_tensor(vars(env)) or code_mentions_mps(methods_of(cls)):
         return None
@@ -220,7 +222,7 @@ def _reason_for_buffer(write: Write) -> Reason | None:
     if not is_local(buffer):
         return None
     transforms = _detached_transforms(buffer.transform)
-    takes_datas_device = stores_on_datas_device(buffer)  # True of a `ListStorage`, or with `device="auto"`.
+    takes_datas_device = has_no_named_device(buffer)  # True of a `ListStorage`, or with `device="auto"`.
     stores_on_mps = is_mps(stored_on(buffer)) or (write.comes_from_mps and takes_datas_device)
     if not (stores_on_mps or write.comes_from_mps or mentions_mps(transforms)):
         return None
@@ -244,13 +246,13 @@ def _reason_for_buffer(write: Write) -> Reason | None:
 
 def _sampling_fails_on_mps(buffer: ReplayBuffer) -> bool:
     """Whether `buffer` has a sampler that fails on an `mps` storage, or a random generator on the wrong device."""
-    sub_buffers = _upstream.members(buffer)  # Only a `ReplayBufferEnsemble` has any.
+    sub_buffers = _upstream.sub_buffers(buffer)  # Only a `ReplayBufferEnsemble` has any.
     if sub_buffers:
         return any(map(_sampling_fails_on_mps, sub_buffers))
     if isinstance(buffer.sampler, PrioritizedSliceSampler):
         return True
     # TorchRL draws indices on the device that the storage names, except that prioritised sampling draws on the CPU.
-    draws_on_mps = not (stores_on_datas_device(buffer) or isinstance(buffer.sampler, PrioritizedSampler))
+    draws_on_mps = not (has_no_named_device(buffer) or isinstance(buffer.sampler, PrioritizedSampler))
     generator = _upstream.generator_of(buffer)
     return generator is not None and is_mps(generator.device) != draws_on_mps
 

@@ -24,7 +24,7 @@ from .._objects.preserve import named_objects, tensors_and_specs
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten, layers
 from .._transfer.specs import wide_keys
-from .._transfer.tensors import NARROW, conform
+from .._transfer.tensors import WIDE_TO_NARROW, move_and_convert
 from .._transforms.calibration import Measurement, measure
 from .._transforms.casts import DeviceCast
 from .._transforms.images import image_keys
@@ -113,8 +113,10 @@ def check_state(stack: Stack, ready_call: str) -> Iterator[Finding]:
         if isinstance(transform, ObservationNorm | DeviceCast):  # This package's transforms move safely.
             continue
         state = tensors_and_specs(transform, name)
-        # The keys of `NARROW` are the dtypes that MPS lacks: float64 and complex128.
-        float64_names = [path for path, item in state.items() if isinstance(item, Tensor) and item.dtype in NARROW]
+        # The keys of `WIDE_TO_NARROW` are the dtypes that MPS lacks: float64 and complex128.
+        float64_names = [
+            path for path, item in state.items() if isinstance(item, Tensor) and item.dtype in WIDE_TO_NARROW
+        ]
         if float64_names:
             cause = (
                 f"This {type(transform).__name__} holds float64, which MPS lacks. env.to('mps') and "
@@ -258,7 +260,9 @@ def _largest_normalised_pixel(norm: envs.ObservationNorm) -> float:
 
 def _loc_and_scale(norm: envs.ObservationNorm) -> tuple[Tensor, Tensor]:
     """Give the statistics of `norm` in float64, on the CPU."""
-    return conform(norm.loc.detach(), torch.float64, CPU), conform(norm.scale.detach(), torch.float64, CPU)
+    return move_and_convert(norm.loc.detach(), torch.float64, CPU), move_and_convert(
+        norm.scale.detach(), torch.float64, CPU
+    )
 
 
 def _measure_mean_and_std(env: EnvBase, keys: Sequence[NestedKey]) -> dict[NestedKey, tuple[Tensor, Tensor]]:

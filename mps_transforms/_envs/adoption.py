@@ -23,7 +23,7 @@ from torchrl.envs import Compose, Transform
 from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.layers import flatten
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import WIDE_TO_NARROW
 from .._transfer.users_code import is_stock_class
 from .._transforms.norm import ObservationNorm
 from .._transforms.stack import env_of, unshare_lazy_buffers
@@ -43,7 +43,7 @@ def detach_from_envs(transforms: list[Transform], undo: contextlib.ExitStack) ->
     copies_by_container: dict[Any, dict[Transform, Transform]] = {}
     for transform in transforms:
         if env_of(transform) is not None:
-            container = _upstream.holder(transform)  # The `Compose` or the env directly around the transform.
+            container = _upstream.direct_container(transform)  # The `Compose` or the env directly around the transform.
             copies_by_container.setdefault(container, {})[transform] = duplicate(transform)
     all_copies = {}
     for container, copies in copies_by_container.items():
@@ -76,7 +76,7 @@ def _clear_recent_frames(transform: Transform, undo: contextlib.ExitStack) -> No
     """Drop the frames that a `CatFrames` or a `TimeMaxPool` remembers: they have the old env's dtype and batch size."""
     for module in transform.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if _upstream.holds_recent_frames(name):
+            if _upstream.is_recent_frames_entry(name):
                 setattr(module, name, nn.UninitializedBuffer())
                 undo.callback(setattr, module, name, buffer)
 
@@ -119,15 +119,15 @@ def share_statistics(original: Transform, copy: Transform) -> None:
 
 def _share_vecnorm_statistics(original: envs.VecNormV2, copy: envs.VecNormV2) -> None:
     """Give `copy` the original's tensors, if their dtypes and shapes fit. TorchRL has no public call for that."""
-    original_stats = _upstream.running_stats(original)
-    if not (original_stats and _upstream.running_stats(copy)):  # A `VecNormV2` has none before its first frame.
+    original_stats = _upstream.vecnorm_stats(original)
+    if not (original_stats and _upstream.vecnorm_stats(copy)):  # A `VecNormV2` has none before its first frame.
         return
     means, squares, counts = (stats.select(*copy.in_keys) for stats in original_stats)
     for key in copy.in_keys:
         own_mean = copy._loc[key]
         if means[key].dtype != own_mean.dtype or means[key].shape != own_mean.shape:
             return
-    _upstream.set_running_stats(copy, [means, squares, counts])
+    _upstream.set_vecnorm_stats(copy, [means, squares, counts])
 
 
 def move_state_to(transform: Transform, device: torch.device) -> None:
@@ -135,7 +135,7 @@ def move_state_to(transform: Transform, device: torch.device) -> None:
     upgrade_stock_normaliser(transform)
     if device.type == "mps":
         tensors = [*transform.parameters(), *transform.buffers()]
-        if any(tensor.dtype in NARROW for tensor in tensors):  # float64 or complex128, which `mps` lacks.
+        if any(tensor.dtype in WIDE_TO_NARROW for tensor in tensors):  # float64 or complex128, which `mps` lacks.
             transform.float()
     transform.to(device)
 

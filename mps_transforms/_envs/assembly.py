@@ -45,7 +45,7 @@ class AssembledStack(Compose):
     calibrated_here = False
     stats_frames = 1000
 
-    def hold(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
+    def set_transforms(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
         """Make `transforms` the contents of this stack, with no ordering and no checks.
 
         Only the transforms in `own` get this stack as their container. A collector's env runs the user's transforms
@@ -78,13 +78,13 @@ def assemble(stack: AssembledStack, transforms: Sequence[Transform], cast: Devic
             move_state_to(transform, device)
             if transform is cast:
                 device = cast.device
-        undo.callback(stack.hold, previous, own=previous)
-        stack.hold(arranged, own=arranged)
+        undo.callback(stack.set_transforms, previous, own=previous)
+        stack.set_transforms(arranged, own=arranged)
         _check_keys(env)
         for transform in arranged:
             if isinstance(transform, envs.VecNormV2):
                 # The cast replaces any `DoubleToFloat`, so float32 statistics may have to become float64 like the data.
-                _upstream.match_running_stats(transform)
+                _upstream.match_vecnorm_dtypes(transform)
         if calibrated and not skips_calibration.get():
             _calibrate_new_normalisers(stack)
         undo.pop_all()

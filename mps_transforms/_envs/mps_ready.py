@@ -21,7 +21,7 @@ from torchrl import envs
 from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, Transform
 
-from .._simulators.gymnasium_envs import count_from_zero
+from .._simulators.gymnasium_envs import shift_discrete_spaces
 from .._transfer.action_specs import link_action_specs
 from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
 from .._transfer.layers import unwrap
@@ -36,7 +36,7 @@ from .normalize import set_running, with_normalisers, with_raw_copies, with_read
 from .ordering import appended
 from .pipeline import Pipeline
 from .ready_env import ReadyEnv
-from .simulator import calls_public_step, check_processes, make_batch, make_env, new_seed, on_its_own_device, with_info
+from .simulator import calls_public_step, check_processes, make_batch, make_env, new_seed, on_compute_device, with_info
 
 _SIGNATURE_ATTRIBUTE = "_added_by_mps_ready_as"
 
@@ -111,10 +111,12 @@ def mps_ready(
         keys = keyed_casts[-1].in_keys
     cast = cast_to(device, keys)
 
-    simulator = on_its_own_device(simulator)  # For example, `GymEnv(..., device="mps")` goes back to the CPU.
+    simulator = on_compute_device(simulator)  # For example, `GymEnv(..., device="mps")` goes back to the CPU.
     if info_paths is not None:
         simulator = with_info(simulator, info_paths)
-    count_from_zero(simulator)  # TorchRL ignores the `start` of a Gymnasium `Discrete` space, so shift such spaces.
+    shift_discrete_spaces(
+        simulator
+    )  # TorchRL ignores the `start` of a Gymnasium `Discrete` space, so shift such spaces.
 
     if isinstance(stats, EnvBase):
         stack = with_read_only_normalisers(stack, source=stats)

@@ -18,8 +18,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
 from .. import _upstream
-from .._simulators.info import GROUP as INFO_GROUP
-from .._simulators.info import info_keys
+from .._simulators.info import INFO_KEY, info_keys
 from .._transfer.layers import unwrap
 from .._transfer.paths import key_of, path_of
 from .._transfer.trees import dtype_of, spec_keys, spec_leaves, unknown_key
@@ -67,7 +66,7 @@ def with_normalisers(
     for key in keys:
         if not trial.positions_with(key):
             raise unknown_key("normalize", key, trial.final_keys)
-        if key in keys_from_info and path_of(key)[0] == INFO_GROUP:
+        if key in keys_from_info and path_of(key)[0] == INFO_KEY:
             raise ValueError(f"{key!r} comes from info=, and is NaN where a step lacks it. Leave it out of normalize=.")
         if key in state_keys:
             raise ValueError(
@@ -286,7 +285,7 @@ def _read_only_version(norm: Transform, source: EnvBase) -> Transform | None:
     if norm.in_keys and not in_keys:
         return None
     if is_vecnorm:
-        _upstream.ensure_running_stats(norm)  # Before its first frame, a `VecNormV2` has no tensors to share.
+        _upstream.ensure_vecnorm_stats(norm)  # Before its first frame, a `VecNormV2` has no tensors to share.
         read_only = norm.clone().freeze()
         read_only.in_keys = in_keys
         read_only.out_keys = out_keys

@@ -5,7 +5,7 @@ it to the GPU. `appended` places transforms that the user adds to an existing li
 returns use both. The *simulator* is the env under the transforms, and *stock* means unmodified TorchRL.
 
 `DeviceCast` is the base class of this package's casts: `SafeDeviceCast` moves every key, and `KeyedDeviceCast` moves
-only the keys that it is given. `NARROW` maps float64 to float32, and complex128 to complex64.
+only the keys that it is given. `WIDE_TO_NARROW` maps float64 to float32, and complex128 to complex64.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torchrl import envs
 from torchrl.envs import Transform
 
 from .._transfer.devices import CPU, is_on_device
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import WIDE_TO_NARROW
 from .._transfer.users_code import is_stock
 from .._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from .._transforms.key_use import KeyUse, use_of
@@ -54,7 +54,7 @@ def arrange(transforms: Sequence[Transform], cast: DeviceCast, simulator_device:
             "Leave keys= out, or keep that transform on the CPU."
         )
     for index, transform in enumerate(before_cast):
-        if any(parameter.dtype in NARROW.values() for parameter in transform.parameters()):
+        if any(parameter.dtype in WIDE_TO_NARROW.values() for parameter in transform.parameters()):
             before_cast.insert(index, SafeDeviceCast(simulator_device))
             break
     return [*before_cast, cast, *after_cast]
@@ -85,7 +85,7 @@ def _is_replaced_by_our_cast(transform: Transform) -> bool:
 def narrows(transform: Transform) -> bool:
     """Whether `transform` is one of this package's casts, or a TorchRL dtype cast such as `DoubleToFloat`."""
     if isinstance(transform, envs.DTypeCastTransform):
-        return NARROW.get(transform.dtype_in) == transform.dtype_out
+        return WIDE_TO_NARROW.get(transform.dtype_in) == transform.dtype_out
     return isinstance(transform, DeviceCast)
 
 

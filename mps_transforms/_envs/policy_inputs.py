@@ -44,7 +44,7 @@ def missing_inputs(policy: Any, inputs: list[NestedKey] | None) -> list[NestedKe
     return [key for key in wanted if key not in supplied and path_of(key)[0] not in _NOT_FROM_THE_ENV]
 
 
-def missed_inputs(policy: Any, env: EnvBase, error: Exception) -> list[NestedKey]:
+def missing_inputs_behind_error(policy: Any, env: EnvBase, error: Exception) -> list[NestedKey]:
     """Return the missing inputs that can explain `error`, which `policy` has raised.
 
     A missing input may be optional, as a recurrent state is. So only the `in_keys` of the module that failed count.

@@ -23,7 +23,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from .. import _upstream
 from .._simulators import mapping
 from .._simulators.batch_env import BatchEnv, refuse_info_reader
-from .._simulators.info import accepting_python_values
+from .._simulators.info import upgrade_info_reader
 from .._transfer.devices import DeviceLike, is_accelerator
 from .._transfer.layers import flatten, unwrap
 from .._transfer.trees import unknown_key
@@ -34,7 +34,7 @@ from .adoption import as_transforms, move_state_to
 from .assembly import assemble
 from .ordering import appended
 from .pipeline import Pipeline
-from .state import load_state, state_of
+from .state import env_state_dict, load_state
 from .stepping import CastEnv
 
 
@@ -169,7 +169,7 @@ class ReadyEnv(CastEnv):
         """Return the reader to give the simulator. Unlike TorchRL's default reader, it accepts plain Python values."""
         if isinstance(self.base_env, BatchEnv | BatchedEnvBase):  # A batch of envs needs `mps_ready(info=...)` instead.
             refuse_info_reader()
-        return accepting_python_values(given_reader, ignore_private)
+        return upgrade_info_reader(given_reader, ignore_private)
 
     def map_simulators(self, function: Callable[..., Any], *values: Any) -> list[Any]:
         """Call `function` on the simulator of each sub-env, in the process where that simulator lives.
@@ -194,7 +194,7 @@ class ReadyEnv(CastEnv):
 
     def state_dict(self, **kwargs: Any) -> dict[str, Any]:
         """Return the state of the transforms, and the statistics of any normalising Gymnasium wrappers, on the CPU."""
-        return state_of(self, **kwargs)
+        return env_state_dict(self, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load a result of `state_dict()`. On an error the statistics stay as they were."""
@@ -221,7 +221,7 @@ class ReadyEnv(CastEnv):
 
 def _is_vecnorm_with_frames(transform: Transform) -> bool:
     """Whether `transform` is a `VecNormV2` that has counted at least one frame."""
-    stats = _upstream.running_stats(transform)  # Empty for any other transform.
+    stats = _upstream.vecnorm_stats(transform)  # Empty for any other transform.
     if not stats:
         return False
     _means, _squares, counts = stats

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import EnvBase, EnvCreator, SerialEnv, Transform
+from torchrl.envs import EnvBase, EnvCreator, ParallelEnv, SerialEnv, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .. import _upstream
@@ -136,7 +136,20 @@ def with_info(simulator: EnvBase, paths: Sequence[InfoPath]) -> EnvBase:
         return simulator
     makers = _wrap_makers(simulator.create_env_fn, lambda maker: _OnCPUWithInfo(maker, paths))
     simulator.close(raise_if_closed=False)
-    return type(simulator)(len(makers), makers, **_upstream.batch_options(simulator))
+    return type(simulator)(len(makers), makers, **constructor_options(simulator))
+
+
+def constructor_options(env: BatchedEnvBase) -> dict[str, Any]:
+    """Return the keyword arguments that build `env` again, except for its devices."""
+    options = {
+        "create_env_kwargs": env.create_env_kwargs,
+        "shared_memory": env._share_memory,
+        "memmap": env._memmap,
+        "num_sub_threads": env.num_sub_threads,
+    }
+    if isinstance(env, ParallelEnv):
+        options.update(mp_start_method=env._mp_start_method, daemon=env.daemon, consolidate=env.consolidate)
+    return options
 
 
 def calls_public_step(env: EnvBase) -> bool:
@@ -149,7 +162,7 @@ def calls_public_step(env: EnvBase) -> bool:
     return simulator is env or (isinstance(env, CastEnv) and env.transform.enters_publicly)
 
 
-def on_its_own_device(simulator: EnvBase) -> EnvBase:
+def on_compute_device(simulator: EnvBase) -> EnvBase:
     """Return `simulator` on the CPU if it computes there but reports a GPU, and otherwise unchanged."""
     if not computes_on_cpu_but_reports_device(simulator):
         return simulator
@@ -165,14 +178,14 @@ def computes_on_cpu_but_reports_device(env: EnvBase) -> bool:
     """Whether the simulator of `env` only copies its results to a GPU, as `GymEnv(..., device="mps")` does."""
     simulator = layers(env)[-1]
     if isinstance(simulator, BatchedEnvBase):
-        return is_accelerator(simulator.device) or has_members_on_the_device(simulator)
+        return is_accelerator(simulator.device) or has_sub_envs_on_the_device(simulator)
     # An env that adapts no other library is written in PyTorch, and so computes on the device that it reports.
     is_adapter = _upstream.wraps_a_library(type(simulator))
     adapts_gpu_library = any(cls.__name__.startswith(_GPU_SIMULATOR_PREFIXES) for cls in type(simulator).__mro__)
     return is_accelerator(simulator.device) and is_adapter and not adapts_gpu_library
 
 
-def has_members_on_the_device(env: BatchedEnvBase) -> bool:
+def has_sub_envs_on_the_device(env: BatchedEnvBase) -> bool:
     """Whether any sub-env of the batch `env` has its data, or a part of its data, on a GPU."""
     # TorchRL keeps a list only if the sub-envs differ.
     all_metadata = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
@@ -188,9 +201,9 @@ def batch_recipe(env: BatchedEnvBase | BatchEnv) -> Callable[[], EnvBase]:
     if isinstance(env, BatchEnv):
         vector_env = _upstream.wrapped(env)
         return functools.partial(make_batch, vector_env.make, env.numel())
-    makers = on_cpu(env.create_env_fn) if has_members_on_the_device(env) else env.create_env_fn
+    makers = on_cpu(env.create_env_fn) if has_sub_envs_on_the_device(env) else env.create_env_fn
     batch_class = type(env)
-    options = _upstream.batch_options(env)
+    options = constructor_options(env)
     return lambda: batch_class(len(makers), makers, **options)
 
 
@@ -246,7 +259,9 @@ class _Member(OnCPU):
     def __call__(self, **kwargs: Any) -> EnvBase:
         env = super().__call__(**kwargs)
         simulator, _ = unwrap(env)
-        gymnasium_envs.count_from_zero(simulator)  # TorchRL ignores a `Discrete` space's `start`, so shift it to 0.
+        gymnasium_envs.shift_discrete_spaces(
+            simulator
+        )  # TorchRL ignores a `Discrete` space's `start`, so shift it to 0.
         return env
 
 

@@ -30,7 +30,7 @@ from .. import _upstream
 from .._simulators import saved_stats
 from .._transfer.devices import CPU, is_on_device
 from .._transfer.layers import flatten
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 from .._transfer.trees import downloaded
 from .._transforms.calibration import restored_on_error
 from .._transforms.norm import normalisers
@@ -41,7 +41,7 @@ _IN_KEYS_ENTRY = "in_keys"  # An extra entry for each `ObservationNorm`, by whic
 _BITS_ENTRY = "float64_bits"  # Marks a float64 tensor that is stored as int64. See `_float64_to_bits`.
 
 
-def state_of(env: TransformedEnv, **kwargs: Any) -> dict[str, Any]:
+def env_state_dict(env: TransformedEnv, **kwargs: Any) -> dict[str, Any]:
     """Return the state dict of `env`. `kwargs` are those of `nn.Module.state_dict`."""
     state = _transform_state(env.transform, **kwargs)
     extra_entries = {}
@@ -57,7 +57,7 @@ def state_of(env: TransformedEnv, **kwargs: Any) -> dict[str, Any]:
 
 
 def load_state(env: TransformedEnv, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
-    """Load a result of `state_of` into `env`."""
+    """Load a result of `env_state_dict` into `env`."""
     state = _upstream.tree_map(_bits_to_float64, dict(state), is_leaf=_is_float64_bits)
     wrapper_stats = saved_stats.from_entries(state)
     saved_stats.check_fit(env, wrapper_stats, strict)  # Before anything is written, so that a misfit changes nothing.
@@ -79,7 +79,7 @@ def load_learnt_state(transform: Transform, state: Mapping[str, Any]) -> None:
         transform.load_state_dict(state)
 
 
-def portable(state: Any) -> Any:
+def copy_to_cpu(state: Any) -> Any:
     """Return a copy of any nested state dict on the CPU, with the same dtypes. It synchronises with the GPU once."""
     return downloaded(_upstream.tree_map(_detach_and_copy_on_cpu, state))
 
@@ -100,16 +100,18 @@ def _transform_state(transform: Transform, **kwargs: Any) -> dict[str, Any]:
     kwargs["keep_vars"] = True  # Otherwise PyTorch detaches each tensor, which fails for an uninitialised buffer.
     state = transform.state_dict(**kwargs)
     for name, value in list(state.items()):
-        if _upstream.holds_recent_frames(name):
+        if _upstream.is_recent_frames_entry(name):
             del state[name]
         elif _is_initialised_tensor(value):
-            state[name] = conform(value.detach(), value.dtype, CPU)  # `conform` is a `to` that is safe on `mps`.
+            state[name] = move_and_convert(
+                value.detach(), value.dtype, CPU
+            )  # `move_and_convert` is a `to` that is safe on `mps`.
     return state
 
 
 def _load_transform_state(transform: Transform, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
     """Load `state`, except for any recent frames. On an error, put the earlier values back."""
-    state = {name: value for name, value in state.items() if not _upstream.holds_recent_frames(name)}
+    state = {name: value for name, value in state.items() if not _upstream.is_recent_frames_entry(name)}
     with warnings.catch_warnings(action="ignore"):  # A `VecNormV2` warns if it has no statistics yet.
         backup = _upstream.tree_map(_detach_and_copy_on_cpu, dict(_transform_state(transform)))
     state = _with_current_prefixes(state, backup, transform, strict)
@@ -120,7 +122,7 @@ def _load_transform_state(transform: Transform, state: Mapping[str, Any], strict
         undo.callback(_restore_tensors, transform, backup)
         with _vecnorms_load_in_place(transforms):
             missing, unexpected = transform.load_state_dict(state, strict=False, **kwargs)
-            missing = [name for name in missing if not _upstream.holds_recent_frames(name)]
+            missing = [name for name in missing if not _upstream.is_recent_frames_entry(name)]
             if strict and (missing or unexpected):
                 raise RuntimeError(
                     f"The state dict doesn't fit this stack: it lacks {missing}, and has {unexpected} too many. "
@@ -141,7 +143,7 @@ def _make_buffers_writable(transform: Transform) -> None:
 def _restore_tensors(transform: Transform, backup: dict[str, Any]) -> None:
     for name, tensor in (*transform.named_parameters(), *transform.named_buffers()):
         if _is_initialised_tensor(backup.get(name)):
-            tensor.copy_(conform(backup[name], tensor.dtype, tensor.device))
+            tensor.copy_(move_and_convert(backup[name], tensor.dtype, tensor.device))
 
 
 @contextlib.contextmanager
@@ -151,14 +153,14 @@ def _vecnorms_load_in_place(transforms: list[Transform]) -> Iterator[None]:
     By itself, a `VecNormV2` replaces its tensors with the loaded ones, whatever their shape and device. It would then
     stop sharing its statistics with other envs. Its statistics are three tensordicts: means, squares and counts.
     """
-    norms = [transform for transform in transforms if _upstream.running_stats(transform)]
-    own_stats = {norm: _upstream.running_stats(norm) for norm in norms}
+    norms = [transform for transform in transforms if _upstream.vecnorm_stats(transform)]
+    own_stats = {norm: _upstream.vecnorm_stats(norm) for norm in norms}
     try:
         yield
-        loaded_stats = {norm: _upstream.running_stats(norm) for norm in norms}
+        loaded_stats = {norm: _upstream.vecnorm_stats(norm) for norm in norms}
     finally:
         for norm in norms:
-            _upstream.set_running_stats(norm, own_stats[norm])
+            _upstream.set_vecnorm_stats(norm, own_stats[norm])
     for norm in norms:
         own_shapes = _shapes_of_means(own_stats[norm])
         loaded_shapes = _shapes_of_means(loaded_stats[norm])
@@ -169,7 +171,7 @@ def _vecnorms_load_in_place(transforms: list[Transform]) -> Iterator[None]:
     for norm in norms:
         for own, loaded in zip(own_stats[norm], loaded_stats[norm], strict=True):
             for key, tensor in own.items(include_nested=True, leaves_only=True):
-                tensor.copy_(conform(loaded.get(key), tensor.dtype, tensor.device))
+                tensor.copy_(move_and_convert(loaded.get(key), tensor.dtype, tensor.device))
 
 
 def _shapes_of_means(vecnorm_stats: list[TensorDictBase]) -> dict[NestedKey, tuple[int, ...]]:
@@ -310,5 +312,5 @@ def _is_float64_bits(value: Any) -> bool:
 
 def _bits_to_float64(value: Any) -> Any:
     if _is_float64_bits(value):
-        return conform(value[_BITS_ENTRY], torch.int64, CPU).view(torch.float64)
+        return move_and_convert(value[_BITS_ENTRY], torch.int64, CPU).view(torch.float64)
     return value

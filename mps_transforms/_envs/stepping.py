@@ -31,8 +31,8 @@ from .._transfer.simulator_side import data_device_of, is_partial
 from .._transfer.tensors import keep_until_wait
 from .._transfer.trees import downloaded, spec_keys, tensor_leaves
 from .._transfer.users_code import is_users
-from .._transforms.calibration import action_masks, simulator_draws
-from .._transforms.running import one_set_of_statistics
+from .._transforms.calibration import action_masks, uses_own_rand_action
+from .._transforms.running import paused_statistics
 from .pipeline import Pipeline
 
 # Each override that is running, with the id of its env. An override may step a wrapper of its own env, and that nested
@@ -97,11 +97,11 @@ class CastEnv(TransformedEnv):
             stepped, next_input = _call_override(self.base_env, "step_and_maybe_reset", self.transform.inv(tensordict))
             tensordict.update(crossing.to_device(stepped, also=self.action_keys))
             return tensordict, crossing.from_simulator(next_input)
-        with self.undisturbed(tensordict) as step_input:
+        with self.untouched(tensordict) as step_input:
             return super().step_and_maybe_reset(step_input)
 
     @contextlib.contextmanager
-    def undisturbed(self, tensordict: TensorDictBase) -> Iterator[TensorDictBase]:
+    def untouched(self, tensordict: TensorDictBase) -> Iterator[TensorDictBase]:
         """Mark a block with one step and its reset. The user can't edit data between the two, so it stays untouched.
 
         Yields:
@@ -111,21 +111,21 @@ class CastEnv(TransformedEnv):
         if tensordict.device is None and crossing.data_device is not None:
             tensordict = crossing.send(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
         try:
-            crossing.undisturbed = True
+            crossing.untouched = True
             yield tensordict
         finally:
-            crossing.undisturbed = False
+            crossing.untouched = False
 
     def any_done(self, tensordict: TensorDictBase) -> bool:
         """Do what TorchRL's method does, but read the done flags from their CPU sources, which avoids a wait."""
         crossing = self.transform.cast.crossing
-        if not crossing.spans:
+        if not crossing.changes_device:
             # A shortcut for most steps of a single env. `_simple_done` is TorchRL's flag for no nested done keys.
             done = tensordict.get("done", None)
             if self._simple_done and done is not None and done.numel() == 1 and not done.item():
                 return False
             return super().any_done(tensordict)
-        flags = crossing.to_cpu(tensordict.select(*self.done_keys, strict=False), untouched=crossing.undisturbed)
+        flags = crossing.to_cpu(tensordict.select(*self.done_keys, strict=False), untouched=crossing.untouched)
         if not super().any_done(flags):
             return False
         reset_masks = flags.select(*self.reset_keys, strict=False)  # TorchRL's method has just written them.
@@ -152,13 +152,13 @@ class CastEnv(TransformedEnv):
         two devices. So it gets the leaves' CPU sources.
         """
         crossing = self.transform.cast.crossing
-        if not crossing.spans:
+        if not crossing.changes_device:
             return super()._reset_proc_data(tensordict, tensordict_reset)
         reset_on_cpu = crossing.to_cpu(tensordict_reset, untouched=True)
         if tensordict is None:
             super()._reset_proc_data(None, reset_on_cpu)  # There is nothing to merge, so this only checks.
             return tensordict_reset
-        input_on_cpu = crossing.to_cpu(tensordict, untouched=crossing.undisturbed)
+        input_on_cpu = crossing.to_cpu(tensordict, untouched=crossing.untouched)
         some_sub_envs_go_on = is_partial(input_on_cpu, self.reset_keys)  # Ask first: the merge removes the masks.
         merged = super()._reset_proc_data(input_on_cpu, reset_on_cpu)
         if some_sub_envs_go_on:  # Otherwise the merge equals `tensordict_reset`, which is on the device already.
@@ -168,23 +168,23 @@ class CastEnv(TransformedEnv):
         return tensordict.update(tensordict_reset, update_batch_size=True).exclude(*self.reset_keys, inplace=True)
 
     def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
-        on_two_devices = self.device is None and self.transform.cast.crossing.spans
+        on_two_devices = self.device is None and self.transform.cast.crossing.changes_device
         if kwargs.get("break_when_all_done") and self.batch_size and on_two_devices:
             raise ValueError(
                 "break_when_all_done=True pads all leaves with one mask, so they must be on one device. "
                 "Build the env without keys=, or pass break_when_any_done=False."
             )
         policy = args[1] if len(args) > 1 else kwargs.get("policy")  # The signature is `(max_steps, policy, ...)`.
-        synced_specs_of(self).add_copies_in(policy, self)  # A `RandomPolicy` has its own copy of the action spec.
-        self.follow_action_spec()
-        with one_set_of_statistics(list(self.transform)):  # Running normalisers update only after the rollout.
+        synced_specs_of(self).add_random_policy(policy, self)  # A `RandomPolicy` has its own copy of the action spec.
+        self.sync_action_spec()
+        with paused_statistics(list(self.transform)):  # Running normalisers update only after the rollout.
             return super().rollout(*args, **kwargs)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        self.follow_action_spec()
+        self.sync_action_spec()
         if type(self.base_env).rand_action is EnvBase.rand_action:
             return super().rand_action(tensordict)
-        if simulator_draws(self):
+        if uses_own_rand_action(self):
             # The simulator has its own rule, such as legal moves only, and needs the data on its own device for that.
             cast = self.transform.cast
             drawn = cast.parent.rand_action(None if tensordict is None else cast.inv(tensordict))
@@ -198,7 +198,7 @@ class CastEnv(TransformedEnv):
                 action_mask._call(tensordict)
         return EnvBase.rand_action(self, tensordict)
 
-    def follow_action_spec(self) -> None:
+    def sync_action_spec(self) -> None:
         """Give every copy of the action spec the latest mask and bounds, also if the simulator has a new spec."""
         synced_specs_of(self).sync(on_device=self.transform.cast.device != CPU)
 

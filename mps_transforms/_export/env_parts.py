@@ -182,7 +182,7 @@ def _copy_transform(transform: Transform) -> Transform:
     copy = copy_for_the_cpu(duplicate(transform)).eval()  # `duplicate` detaches the copy from the user's env.
     for module in copy.modules():
         for name, _ in module.named_buffers(recurse=False):
-            if _upstream.holds_recent_frames(name):  # `CatFrames` and `TimeMaxPool` must forget the user's episode.
+            if _upstream.is_recent_frames_entry(name):  # `CatFrames` and `TimeMaxPool` must forget the user's episode.
                 setattr(module, name, nn.UninitializedBuffer())
         if isinstance(module, envs.TrajCounter):
             module._make_shared_value()  # Otherwise the copy's resets would increase the original's count.

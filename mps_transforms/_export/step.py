@@ -19,7 +19,7 @@ from torchrl.data import Bounded, TensorSpec
 from torchrl.envs import Compose, Transform
 
 from .._transfer.layers import flatten
-from .._transfer.tensors import NARROW, narrow
+from .._transfer.tensors import WIDE_TO_NARROW, narrow
 from .._transfer.trees import spec_keys
 from .._transforms.casts import DeviceCast
 from .env_parts import EnvParts, first_of_batch, has_undeclared_keys, index_of_raising_transform, name_of, refuse
@@ -153,7 +153,7 @@ def clip_to_spec(action: Tensor, spec: TensorSpec) -> Tensor:
     """Narrow `action`, and clip it to the bounds of `spec` if there are any."""
     if not isinstance(spec, Bounded):
         return narrow(action)
-    low, high = (bound.to(NARROW.get(bound.dtype, bound.dtype)) for bound in spec.space)
+    low, high = (bound.to(WIDE_TO_NARROW.get(bound.dtype, bound.dtype)) for bound in spec.space)
     return action.to(low.dtype).maximum(low).minimum(high)
 
 

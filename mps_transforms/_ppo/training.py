@@ -17,7 +17,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 
 from .. import ReadyEnv, SafeDeviceCast, make_collector
-from .._envs.state import portable
+from .._envs.state import copy_to_cpu
 from .._transfer.devices import CPU
 from .agent import Agent
 from .environment import STATS_FRAMES, make_eval_env, make_train_env
@@ -111,7 +111,7 @@ class Training:
 
     def state(self) -> dict[str, Any]:
         """Return all that is needed to resume the run."""
-        state_dicts = portable({"env": self.env.state_dict(), **self.agent.state_dict()})  # A copy on the CPU.
+        state_dicts = copy_to_cpu({"env": self.env.state_dict(), **self.agent.state_dict()})  # A copy on the CPU.
         if not all(weight.isfinite().all() for weight in state_dicts["actor"].values()):
             raise RuntimeError(f"The weights are NaN or infinite after {self.frames} frames. {_ADVICE_ON_DIVERGENCE}")
         return {"settings": self._options, "frames": self.frames, "metrics": self.metrics, **state_dicts}
@@ -134,7 +134,7 @@ class Training:
         """Return the mean return of the current weights, played on the CPU."""
         with self._forked_rng():
             env = self._eval_env
-            policy = make_deterministic_policy(env, self.settings, portable(self.agent.net.state_dict()))
+            policy = make_deterministic_policy(env, self.settings, copy_to_cpu(self.agent.net.state_dict()))
             return mean_return(list(play_episodes(env, policy, EVAL_EPISODES, self.settings.evaluation_seed)))
 
     @functools.cached_property

@@ -18,8 +18,8 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper, set_gym_backend
 
 from .. import _upstream
 
-as_in_torchrl = contextvars.ContextVar("as_in_torchrl", default=False)
-"""While this is true, `count_from_zero` leaves an env alone.
+keeps_stock_spaces = contextvars.ContextVar("as_in_torchrl", default=False)
+"""While this is true, `shift_discrete_spaces` leaves an env alone.
 
 It is set while `mps_transforms.install()` takes over a collector of a program written for plain TorchRL. Such a program
 may already compensate for how TorchRL reads a space, so a correction would change its results.
@@ -81,12 +81,12 @@ def wrap(env: Any) -> EnvBase:
         return GymWrapper(env)
 
 
-def count_from_zero(simulator: EnvBase) -> None:
+def shift_discrete_spaces(simulator: EnvBase) -> None:
     """Correct the discrete spaces of a `GymWrapper` that the user has made, by wrapping the Gymnasium env inside it.
 
     TorchRL assumes that every discrete space starts at 0, so a space with another `start` is shifted.
     """
-    if not isinstance(simulator, GymWrapper) or as_in_torchrl.get():
+    if not isinstance(simulator, GymWrapper) or keeps_stock_spaces.get():
         return
     gymnasium_env = _upstream.wrapped(simulator)
     if is_env(gymnasium_env):
@@ -95,7 +95,7 @@ def count_from_zero(simulator: EnvBase) -> None:
         simulator._env = counted_from_zero(gymnasium_env)  # The specs stay valid, since they already start at 0.
 
 
-def helpers_of(env: Any) -> int:
+def extra_cores_used_by(env: Any) -> int:
     """Count the processes or threads that step the Gymnasium env `env`, less one for the caller's own core."""
     from .batch import SimulatorBatch
 

@@ -24,7 +24,7 @@ from .._transfer.trees import spec_keys
 from .batch_env import BatchEnv
 from .info_values import InfoPath, read_column, read_number
 
-GROUP = "info"
+INFO_KEY = "info"
 """The key under which the data has the entries that `info=` names."""
 
 # Values of NumPy's `dtype.kind`: bool, signed and unsigned integer, float and complex.
@@ -41,14 +41,14 @@ class NamedInfo(BaseInfoDictReader):
 
     @property
     def info_spec(self) -> Composite:
-        leaves = {(GROUP, *path): Unbounded((*self._batch_size, 1), dtype=torch.float32) for path in self.paths}
+        leaves = {(INFO_KEY, *path): Unbounded((*self._batch_size, 1), dtype=torch.float32) for path in self.paths}
         return Composite(leaves, shape=self._batch_size)
 
     def read(self, info: Mapping[str, Any]) -> dict[NestedKey, np.ndarray]:
         """Map the tensordict key of each entry to an array of shape `(*batch_size, 1)`."""
         if self._batch_size:
-            return {(GROUP, *path): read_column(info, path, self._batch_size[0])[:, None] for path in self.paths}
-        return {(GROUP, *path): np.array([read_number(info, path)], np.float32) for path in self.paths}
+            return {(INFO_KEY, *path): read_column(info, path, self._batch_size[0])[:, None] for path in self.paths}
+        return {(INFO_KEY, *path): np.array([read_number(info, path)], np.float32) for path in self.paths}
 
     def __call__(self, info_dict: Mapping[str, Any], tensordict: TensorDictBase) -> TensorDictBase:
         for key, values in self.read(info_dict).items():
@@ -64,17 +64,17 @@ def add_named_info(simulator: EnvBase, paths: Sequence[InfoPath]) -> None:
             "Leave info= out, and add the values to the env's observation_spec."
         )
     spec = simulator.observation_spec.clone()
-    if GROUP in spec and not named_info(simulator):
+    if INFO_KEY in spec and not named_info(simulator):
         raise ValueError(
-            f"info= needs the key {GROUP!r}, which is an observation of this env. Rename that observation."
+            f"info= needs the key {INFO_KEY!r}, which is an observation of this env. Rename that observation."
         )
     for path in paths:
         is_prefix_of_another = any(other != path and other[: len(path)] == path for other in paths)
         if is_prefix_of_another:
             raise ValueError(f"info= names both {key_of(path)!r} and an entry inside it. Name only numbers.")
     reader = NamedInfo(paths, simulator.batch_size)
-    if GROUP in spec:
-        del spec[GROUP]
+    if INFO_KEY in spec:
+        del spec[INFO_KEY]
     simulator.observation_spec = spec.update(reader.info_spec)
     others = [each for each in simulator.info_dict_reader if not isinstance(each, NamedInfo)]
     simulator.info_dict_reader[:] = [*others, reader] if paths else others
@@ -140,7 +140,7 @@ class InfoReader(default_info_dict_reader):
         return converted
 
 
-def accepting_python_values(reader: Any, ignore_private: bool) -> Any:
+def upgrade_info_reader(reader: Any, ignore_private: bool) -> Any:
     """Return the reader to use in place of `reader`, which is a new `InfoReader` if `reader` is `None`.
 
     TorchRL's default reader becomes an `InfoReader` in place, since the user may hold it. Any other is left as it is.

@@ -20,7 +20,7 @@ from .._transfer.layers import cpu_env_of, layers
 from . import gymnasium_envs
 from .batch_env import BatchEnv
 
-mapped: weakref.WeakSet[EnvBase] = weakref.WeakSet()
+edited_envs: weakref.WeakSet[EnvBase] = weakref.WeakSet()
 """The envs that `map_simulators` may have edited. A collector won't rebuild them in workers, which loses edits."""
 
 copied_to_workers: weakref.WeakSet[EnvBase] = weakref.WeakSet()
@@ -45,7 +45,7 @@ def count_simulators(env: EnvBase) -> int:
 def map_simulators(env: EnvBase, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
     """Call `function` with each simulator of `env` and that simulator's arguments, and return the results."""
     env = innermost(env)
-    mapped.add(env)
+    edited_envs.add(env)
     if isinstance(env, BatchEnv):
         return _upstream.wrapped(env).map_simulators(function, arguments)
     pairs = zip(local_simulators(env), arguments, strict=True)
@@ -80,7 +80,7 @@ def local_simulators(env: EnvBase) -> list[Any]:
     env = innermost(env)
     if isinstance(env, SerialEnv):
         simulators = []
-        for sub_env in _upstream.members_of(env):
+        for sub_env in _upstream.sub_envs_of(env):
             simulators += local_simulators(sub_env)
         return simulators
     if isinstance(env, BatchedEnvBase):

@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from .. import _upstream
 from .._transfer.devices import CPU
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 from .batch_env import BatchEnv
 from .mapping import innermost, local_simulators
 from .wrappers import OBSERVATIONS, Stats, pooled, read_stats, write_stats
@@ -97,7 +97,9 @@ def from_entries(state: Mapping[str, Any]) -> AllStats:
     stats = {}
     for name in names:
         tensors = [state[f"{PREFIX}{name}.{field}"] for field in Stats._fields]
-        columns = [conform(tensor, tensor.dtype, CPU).numpy() for tensor in tensors]  # They may be on any device.
+        columns = [
+            move_and_convert(tensor, tensor.dtype, CPU).numpy() for tensor in tensors
+        ]  # They may be on any device.
         rows = zip(*columns, strict=True)
         stats[name] = [Stats(np.array(mean), np.array(var), np.array(frames)) for mean, var, frames in rows]
     return stats

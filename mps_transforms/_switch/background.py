@@ -17,7 +17,7 @@ from typing import Any
 from torchrl.collectors import AsyncBatchedCollector, Evaluator
 from torchrl.envs import EnvBase, VecNormV2
 
-from .._collectors.arguments import DEVICES
+from .._collectors.arguments import DEVICE_ARGUMENTS
 from .._collectors.base import load_weights, requested_updates
 from .._collectors.delivery import Delivery
 from .._collectors.policy import materialize
@@ -45,14 +45,14 @@ def hooks() -> Iterator[Hook]:
 def _init_evaluator(stock: Callable[..., None], evaluator: Any, env: Any, policy: Any = None, **options: Any) -> None:
     """Make the evaluator run on the CPU, in a thread or in another process, if it would use the device."""
     backend = options.get("backend", "thread")
-    has_sync_schemes = bool(options.get("weight_sync_schemes"))  # With these, TorchRL always evaluates in a process.
+    has_sync_schemes = options.get("weight_sync_schemes") is not None  # TorchRL then evaluates in a process.
     if backend != "thread" and not has_sync_schemes:
         _refuse_running_statistics(env, backend)
     arguments = (options.get("collector_kwargs") or {}) | options | {"create_env_fn": env, "policy": policy}
     reason = reason_for(Call(Evaluator, args=(), options=arguments))
     if reason is None:
         return stock(evaluator, env, policy, **options)
-    log.note("evaluator", evaluator, reason)
+    log.report_takeover("evaluator", evaluator, reason)
 
     policy_factory = options.pop("policy_factory", None)
     if backend != "thread" or has_sync_schemes:  # The other process builds the env and the policy from factories.
@@ -97,7 +97,10 @@ def _init_thread_evaluator(
 def _with_cpu_device(options: dict[str, Any]) -> dict[str, Any]:
     """Return an evaluator's `options` with the CPU as its device, and with no device named for its inner collector."""
     given = options.get("collector_kwargs") or {}
-    return options | {"device": CPU, "collector_kwargs": {name: given[name] for name in given if name not in DEVICES}}
+    return options | {
+        "device": CPU,
+        "collector_kwargs": {name: given[name] for name in given if name not in DEVICE_ARGUMENTS},
+    }
 
 
 def _accept_update_functions(backend: Any) -> None:
@@ -156,11 +159,11 @@ class _ForegroundEvaluator(Evaluator):
 def _init_batched_collector(stock: Callable[..., None], collector: Any, create_env_fn: Any, **options: Any) -> None:
     """Make the collector's envs and its inference server run on the CPU, if they would use the device."""
     config = options.get("device_config")  # TorchRL takes each device either in this object or as an argument.
-    devices = {name: getattr(config, name, None) or options.get(name) for name in DEVICES}
+    devices = {name: getattr(config, name, None) or options.get(name) for name in DEVICE_ARGUMENTS}
     reason = reason_for(Call(AsyncBatchedCollector, (), options | devices | {"create_env_fn": create_env_fn}))
     if reason is None:
         return stock(collector, create_env_fn, **options)
-    log.note("collector", collector, reason)
+    log.report_takeover("collector", collector, reason)
 
     if options.get("replay_buffer") is None:
         # `Delivery` moves each finished batch to the device that TorchRL would use, then runs the user's `postproc`.

@@ -18,11 +18,11 @@ from torchrl.data import ReplayBuffer
 
 from .. import _upstream
 from .._buffers.ready_buffer import FRAME_WRITES, WRITES, Ready, call_with_cpu_arguments, is_local, make_ready
-from .._buffers.storage import named_device, stores_on_datas_device
+from .._buffers.storage import has_no_named_device, named_device
 from .._diagnosis.reasons import Reason, Write, reason_for
-from .._hook import Hook, overriding
+from .._hook import Hook, classes_defining
 from .._transfer.devices import is_mps, resolve_device
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import WIDE_TO_NARROW
 from .._transfer.trees import accelerator_of, tensors_in, uploaded
 from .log import log
 
@@ -34,22 +34,22 @@ _ids_being_built: list[int] = []  # The `id` of each buffer whose `_init` is run
 def hooks() -> Iterator[Hook]:
     """Yield the hooks. `overriding(cls, name)` lists the classes, from `cls` down, in which TorchRL defines `name`."""
     for name in (*WRITES, "update_tensordict_priority"):
-        for cls in overriding(ReplayBuffer, name):
+        for cls in classes_defining(ReplayBuffer, name):
             yield Hook(cls, name, functools.partial(_write, name))
     yield Hook(ReplayBuffer, "_init", _build)
     for name in _RECONFIGURING_METHODS:
         yield Hook(ReplayBuffer, name, _reconfigure)
-    for cls in overriding(ReplayBuffer, "_sample"):
+    for cls in classes_defining(ReplayBuffer, "_sample"):
         yield Hook(cls, "_sample", _sample)
 
 
-def fill_from(buffer: Any, device: torch.device) -> None:
+def prepare_for_collector(buffer: Any, device: torch.device) -> None:
     """Prepare `buffer` for one of this package's collectors, which writes CPU frames in place of frames on `device`."""
     if not is_local(buffer):  # It lives in another process.
         return
     write = Write(buffer, method="collector", comes_from_mps=is_mps(device))
     is_ready = isinstance(buffer, Ready) or _make_ready_if_needed(write)
-    if is_ready and is_mps(device) and stores_on_datas_device(buffer):
+    if is_ready and is_mps(device) and has_no_named_device(buffer):
         buffer.sample_path.declare(device)  # Stock TorchRL would store the frames on `device`, so samples go there.
 
 
@@ -65,7 +65,7 @@ def _write(name: str, stock: Callable[..., Any], buffer: Any, *args: Any, **kwar
     if (stores_on_mps or comes_from_mps) and _make_ready_if_needed(Write(buffer, data, name, comes_from_mps)):
         return call_with_cpu_arguments(buffer, name, stock, *args, **kwargs)
     if stores_on_mps and name in FRAME_WRITES:
-        has_float64 = any(tensor.dtype in NARROW for tensor in tensors_in(data))
+        has_float64 = any(tensor.dtype in WIDE_TO_NARROW for tensor in tensors_in(data))
         if has_float64:  # The storage's own move would fail, whereas `uploaded` converts to float32.
             args, kwargs = uploaded((args, kwargs), resolve_device("mps"))
     return stock(buffer, *args, **kwargs)
@@ -103,7 +103,7 @@ def _sample(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -
     if _is_local_stock_buffer(buffer) and _upstream.prefetches(buffer):
         data, _info = result
         if is_mps(accelerator_of(data)):
-            log.note("replay buffer", buffer, Reason.PREFETCH)
+            log.report_takeover("replay buffer", buffer, Reason.PREFETCH)
             sample_path = make_ready(buffer)
             sample_path.early = 0  # This is the number of transforms that the prefetching threads may run.
     return result
@@ -119,6 +119,6 @@ def _make_ready_if_needed(write: Write) -> bool:
     reason = reason_for(write)
     if reason is None:
         return False
-    log.note("replay buffer", write.buffer, reason)
+    log.report_takeover("replay buffer", write.buffer, reason)
     make_ready(write.buffer)
     return True

@@ -19,7 +19,7 @@ from torchrl.collectors.distributed import RayCollector
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 from torchrl.modules import RandomPolicy
 
-from .._collectors.arguments import DEVICES, as_list, backend_of
+from .._collectors.arguments import DEVICE_ARGUMENTS, as_list, backend_of
 from .._collectors.base import CurrentCollector
 from .._collectors.delivery import Delivery
 from .._collectors.local import counts_steps
@@ -30,7 +30,7 @@ from .._envs.assembly import skips_calibration, temporarily_set
 from .._envs.simulator import on_cpu
 from .._hook import Hook
 from .._objects.code import mentions_mps
-from .._simulators.gymnasium_envs import as_in_torchrl
+from .._simulators.gymnasium_envs import keeps_stock_spaces
 from .._transfer.crossing import Crossing
 from .._transfer.devices import CPU, device_of, is_mps, is_on_device, resolve_device
 from .._transfer.layers import EnvProxy, cpu_env_of, unwrap
@@ -39,7 +39,7 @@ from .._transfer.paths import path_of
 from .._transfer.simulator_side import data_device_of
 from .._transfer.specs import wide_keys
 from .._transfer.users_code import is_users
-from .buffers import fill_from
+from .buffers import prepare_for_collector
 from .log import log
 
 _POSITIONAL_PARAMETERS = ("create_env_fn", "policy")
@@ -77,7 +77,7 @@ def _init_collector(stock: Callable[..., None], collector: Any, *args: Any, **kw
         _call_factories(options, move_env=not is_users(type(collector)))
     reason = reason_for(Call(type(collector), args=(), options=options))
     if reason is not None:
-        log.note("collector", collector, reason)
+        log.report_takeover("collector", collector, reason)
         return _take_over(collector, {name: value for name, value in options.items() if value is not None})
     if not asks_for_mps(options):  # A factory mentioned `mps`, but turned out to build on the CPU.
         return stock(collector, **options)
@@ -129,7 +129,9 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
     options |= _where_to_act(policy, sources) if is_single_process else {"act_on": "cpu"}
     buffer = options.get("replay_buffer")
     if buffer is not None:
-        fill_from(buffer, batch_device)  # Prepare the buffer to get CPU frames in place of frames on `batch_device`.
+        prepare_for_collector(
+            buffer, batch_device
+        )  # Prepare the buffer to get CPU frames in place of frames on `batch_device`.
         if is_single_process and is_mps(batch_device) and mentions_mps(options.get("postproc")):
             # This `postproc` expects its batch on the device, and `Delivery` moves the batch there before calling it.
             options["postproc"] = Delivery(batch_device, options["postproc"])
@@ -137,7 +139,7 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
     options |= backend_of(type(collector), options) | {"device": batch_device}
     # Unlike `make_collector`, TorchRL neither initialises a normaliser's statistics nor shifts a `Discrete` space to
     # start at 0. These two context variables turn both off.
-    with temporarily_set(skips_calibration, True), temporarily_set(as_in_torchrl, True):
+    with temporarily_set(skips_calibration, True), temporarily_set(keeps_stock_spaces, True):
         build_collector(functools.partial(_construct_in_place, collector), _cpu_sources(sources), policy, **options)
     if is_single_process:  # Show the program the values that a stock collector would have.
         collector.env = sources
@@ -149,7 +151,7 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
 def _pop_devices(options: dict[str, Any]) -> dict[str, torch.device]:
     """Remove the device arguments from `options`, and return those that name a device."""
     devices = {}
-    for name in DEVICES:
+    for name in DEVICE_ARGUMENTS:
         for device in as_list(options.pop(name, None)):  # `reason_for` has checked that a list's devices agree.
             if device:
                 devices[name] = resolve_device(device)
@@ -192,7 +194,7 @@ def _construct_in_place(collector: Any, cls: type, *args: Any, **kwargs: Any) ->
 def _deliver_like_stock(collector: Any, env_device: torch.device, policy_device: torch.device | None) -> None:
     """Imitate TorchRL with no storing device: each entry of a batch is on the device of whatever produced it."""
     delivery = collector.postproc  # `build_collector` has put a `Delivery` here, which moves the batch to `env_device`.
-    delivery.leaves_ids = env_device != CPU  # Leave the trajectory ids on the CPU.
+    delivery.keeps_ids_on_cpu = env_device != CPU  # Leave the trajectory ids on the CPU.
     if env_device == CPU and policy_device not in (CPU, None):
         policy_outputs = {*output_keys(collector.policy), *collector.action_keys()}
         # Entries under "next", such as a recurrent state, come back through the env, and so stay on the CPU.

@@ -101,5 +101,5 @@ def _move(target: str, owner: Any, /, device: Any = None, non_blocking: bool = F
 @functools.cache
 def _log_replacement(location: str, name: str) -> None:
     """Log that a device was replaced. The cache makes this free when the same line runs again."""
-    log.note_use()  # Otherwise `mps-transforms run` might say that the program never used `mps`.
+    log.record_mps_use()  # Otherwise `mps-transforms run` might say that the program never used `mps`.
     log.say_once(f"{location}: the device {name!r} is now {name.replace('cuda', 'mps')!r}")

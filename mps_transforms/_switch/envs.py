@@ -35,9 +35,9 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from .. import _upstream
 from .._diagnosis.reasons import Call, Move, Reason, asked_device, needs_the_device, reason_for
 from .._envs.adoption import move_state_to
-from .._envs.simulator import has_members_on_the_device, on_cpu, on_its_own_device
+from .._envs.simulator import has_sub_envs_on_the_device, on_compute_device, on_cpu
 from .._envs.stepping import CastEnv
-from .._hook import Hook, overriding
+from .._hook import Hook, classes_defining
 from .._objects.code import code_mentions_mps, mentions_mps
 from .._transfer.devices import CPU, device_of, is_mps, resolve_device
 from .._transfer.layers import EnvProxy, cpu_env_of, flatten, layers, overridden_step_methods
@@ -45,7 +45,7 @@ from .._transfer.narrowing import keep_narrowing, narrowing
 from .._transfer.paths import Path
 from .._transfer.simulator_side import data_device_of
 from .._transfer.specs import wide_keys
-from .._transfer.tensors import NARROW
+from .._transfer.tensors import WIDE_TO_NARROW
 from .._transfer.trees import accelerator_of, downloaded, map_spec, tensors_in, uploaded
 from .._transfer.users_code import is_users
 from .._transforms.stack import env_of
@@ -60,11 +60,11 @@ _sub_env_devices: contextvars.ContextVar[list[torch.device]] = contextvars.Conte
 
 def hooks() -> Iterator[Hook]:
     """Yield the hooks. `overriding(cls, name)` lists the classes, from `cls` down, in which TorchRL defines `name`."""
-    for metaclass in overriding(type(EnvBase), "__call__"):
+    for metaclass in classes_defining(type(EnvBase), "__call__"):
         yield Hook(metaclass, "__call__", _construct_env)
-    for cls in overriding(EnvBase, "to"):
+    for cls in classes_defining(EnvBase, "to"):
         yield Hook(cls, "to", _move_env)
-    for cls in overriding(Transform, "set_extra_state"):
+    for cls in classes_defining(Transform, "set_extra_state"):
         yield Hook(cls, "set_extra_state", _load_transform_state)
     yield Hook(ObservationNorm, "_apply_transform", _normalise)
     yield Hook(ObservationNorm, "_inv_apply_transform", _normalise)
@@ -133,9 +133,9 @@ def _construct_batched_env(
     if reason_for(Move(batch)) is None:  # This is a `SerialEnv` whose sub-envs compute on the device.
         return narrowing(batch.to, "mps") if asks_for_mps else batch
 
-    if has_members_on_the_device(batch):  # Workers can't use `mps`, so build the batch again with CPU sub-envs.
+    if has_sub_envs_on_the_device(batch):  # Workers can't use `mps`, so build the batch again with CPU sub-envs.
         sub_env_devices = [resolve_device("mps")]
-        batch = on_its_own_device(batch)
+        batch = on_compute_device(batch)
     else:
         if not sub_env_devices:  # An `EnvCreator` read its env's specs earlier, and has recorded the device.
             sub_env_devices = [device for device in map(asked_device, batch.create_env_fn) if is_mps(device)]
@@ -228,7 +228,7 @@ def _rollout(stock: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any)
     stores_on_mps = is_mps(kwargs.get("storing_device"))
     casts_for_policy = kwargs.get("auto_cast_to_device") and is_mps(device_of(policy))
     if (stores_on_mps or casts_for_policy) and not is_mps(env.device):
-        log.note_use()  # Otherwise `mps-transforms run` would say that the program never used `mps`.
+        log.record_mps_use()  # Otherwise `mps-transforms run` would say that the program never used `mps`.
         return narrowing(stock, env, *args, **kwargs)
     return stock(env, *args, **kwargs)
 
@@ -294,7 +294,7 @@ def _load_transform_state(stock: Callable[..., Any], transform: Transform, state
         return stock(transform, state)
     stock(transform, downloaded(state))
     if isinstance(transform, VecNormV2):
-        _upstream.match_running_stats(transform)  # Statistics from `mps` are float32, but the data may be float64.
+        _upstream.match_vecnorm_dtypes(transform)  # Statistics from `mps` are float32, but the data may be float64.
     return None
 
 
@@ -325,7 +325,7 @@ def _narrow_env(env: Any) -> Any:
     for layer in layers(env):
         if not is_mps(layer.device) or isinstance(layer, EnvProxy):
             continue
-        log.note_use()
+        log.record_mps_use()
         # `keep_narrowing` wraps these methods on the instance, with `narrowing` unless `call` is given.
         keep_narrowing(layer, "_step", "_reset", call=_with_narrow_output)
         keep_narrowing(layer, *overridden_step_methods(type(layer)))
@@ -337,7 +337,7 @@ def _narrow_env(env: Any) -> Any:
 
 
 def _narrow_leaf_spec(path: Path, leaf: TensorSpec) -> TensorSpec:
-    return leaf.to(NARROW[leaf.dtype]) if leaf.dtype in NARROW else leaf
+    return leaf.to(WIDE_TO_NARROW[leaf.dtype]) if leaf.dtype in WIDE_TO_NARROW else leaf
 
 
 def _with_narrow_output(method: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any) -> Any:
@@ -347,6 +347,6 @@ def _with_narrow_output(method: Callable[..., Any], env: EnvBase, *args: Any, **
     """
     output = narrowing(method, env, *args, **kwargs)
     leaves = tensors_in(output)
-    has_float64 = any(leaf.dtype in NARROW for leaf in leaves)
+    has_float64 = any(leaf.dtype in WIDE_TO_NARROW for leaf in leaves)
     needs_upload = has_float64 or all(leaf.is_cpu for leaf in leaves)
     return uploaded(output, env.device) if needs_upload and is_mps(env.device) else output

@@ -19,7 +19,7 @@ from .. import _upstream
 from .._diagnosis.errors import add_note
 from .._hook import Hook
 from .children import pass_switch_to_children
-from .sources import read_sources
+from .sources import inspect_program_code
 
 _SUPPORTED_TORCHRL = "0.15"
 
@@ -44,7 +44,7 @@ def install(device: str | torch.device | None = None) -> Switch:
         if not _is_installed:
             _apply_hooks(undo)
         if device is not None:
-            stop_rewriting = read_sources(rewrites=True)
+            stop_rewriting = inspect_program_code(rewrites=True)
             undo.callback(stop_rewriting)
         return Switch(undo.pop_all())
 

@@ -5,7 +5,7 @@
 - `TanhNormal` checks its bounds on the CPU, which saves a GPU synchronisation each time that one is built.
 
 Each handler gets `stock`, the unpatched method, followed by that method's own arguments. To *narrow* is to convert
-float64 to float32, and `NARROW` has the dtypes that need it.
+float64 to float32, and `WIDE_TO_NARROW` has the dtypes that need it.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ from torchrl.trainers import Trainer
 
 from .. import _upstream
 from .._diagnosis.reasons import Reason
-from .._hook import Hook, overriding
+from .._hook import Hook, classes_defining
 from .._transfer.devices import CPU, device_of, is_mps
-from .._transfer.tensors import NARROW, move, narrow
+from .._transfer.tensors import WIDE_TO_NARROW, move, narrow
 from .._transfer.trees import tensors_in, uploaded
 from .log import log
 
@@ -34,11 +34,11 @@ from .log import log
 def hooks() -> Iterator[Hook]:
     """Yield the hooks. `overriding(cls, name)` lists the classes, from `cls` down, in which TorchRL defines `name`."""
     for root in (LossModule, ValueEstimatorBase):
-        for cls in overriding(root, "__init__"):
+        for cls in classes_defining(root, "__init__"):
             yield Hook(cls, "__init__", _construct_module)
         yield Hook(root, "_apply", _move_module)
     for name in ("forward", "value_estimate"):
-        for cls in overriding(ValueEstimatorBase, name):
+        for cls in classes_defining(ValueEstimatorBase, name):
             yield Hook(cls, name, _estimate)
     yield Hook(Trainer, "optim_steps", _optim_steps)
     yield Hook(Trainer, "_process_optim_batch_hook", _process_optim_batch)
@@ -65,7 +65,7 @@ def _move_module(stock: Callable[..., Any], module: nn.Module, convert: Any, *ar
 
 def _estimate(stock: Callable[..., Any], estimator: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Narrow the settings of `estimator` when its data is on `mps`. With no network, it may never have been moved."""
-    has_float64 = any(buffer.dtype in NARROW for buffer in estimator.buffers(recurse=False))
+    has_float64 = any(buffer.dtype in WIDE_TO_NARROW for buffer in estimator.buffers(recurse=False))
     if has_float64 and any(tensor.is_mps for tensor in tensors_in([args, kwargs])):
         _narrow_settings(estimator)
     return stock(estimator, *args, **kwargs)
@@ -78,7 +78,7 @@ def _narrow_settings(module: nn.Module) -> None:
         if isinstance(value, np.generic):
             attributes[name] = _without_numpy_float64(value)
     for name, buffer in module.named_buffers(recurse=False):
-        if buffer.dtype in NARROW:
+        if buffer.dtype in WIDE_TO_NARROW:
             setattr(module, name, narrow(buffer))
     for parameter in module.parameters(recurse=False):
         parameter.data = narrow(parameter.data)
@@ -129,7 +129,7 @@ def _to_loss_device(trainer: Trainer, data: Any) -> Any:
     device = device_of(trainer.loss_module)
     if device is None or not is_mps(device) or all(tensor.is_mps for tensor in tensors_in(data)):
         return data
-    log.note("trainer", trainer, Reason.LOSS)
+    log.report_takeover("trainer", trainer, Reason.LOSS)
     return uploaded(data, device)
 
 

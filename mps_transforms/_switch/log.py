@@ -53,13 +53,13 @@ class Log:
         if self.is_first(marker):
             self.say(text)
 
-    def note(self, kind: str, taken_over: object, reason: Enum) -> None:
+    def report_takeover(self, kind: str, taken_over: object, reason: Enum) -> None:
         """Log why an object is taken over, once for each `kind` and `reason`. `kind` is a key of `_EFFECTS`."""
-        self.note_use()
+        self.record_mps_use()
         if self.is_first(f"{kind}.{reason.name}"):
             self.say(f"{type(taken_over).__name__}: {reason.value}, so {_EFFECTS[kind]}.")
 
-    def note_use(self) -> None:
+    def record_mps_use(self) -> None:
         """Record that the program has used `mps`. `mps-transforms run` warns about a program that never does."""
         self.is_first(_USED_MPS)
 

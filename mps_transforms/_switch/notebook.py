@@ -17,7 +17,7 @@ from torchrl.envs import ObservationNorm
 from .._diagnosis.errors import add_note
 from .._hook import Hook
 from .install import install
-from .sources import read_sources
+from .sources import inspect_program_code
 
 _on_unload = contextlib.ExitStack()
 
@@ -26,7 +26,7 @@ def load_ipython_extension(shell: Any) -> None:
     """Handle `%load_ext mps_transforms`."""
     switch = install()
     _on_unload.callback(switch.uninstall)
-    stop_reading_cells = read_sources(rewrites=False)  # This suggests the magic when a cell chooses CUDA.
+    stop_reading_cells = inspect_program_code(rewrites=False)  # This suggests the magic when a cell chooses CUDA.
     _on_unload.callback(stop_reading_cells)
     remove_hook = Hook(ObservationNorm, "init_stats", _repeatable_init_stats).apply()
     _on_unload.callback(remove_hook)

@@ -34,6 +34,7 @@ from .. import _upstream
 from .._diagnosis.reasons import Reason
 from .._envs.pipeline import Pipeline
 from .._envs.ready_env import ReadyEnv
+from .._objects.contents import MODULE_TABLES
 from .._transfer.action_specs import synced_specs_of
 from .._transfer.devices import CPU, is_mps, resolve_device
 from .._transfer.layers import EnvProxy, cpu_env_of, layers, overridden_step_methods
@@ -70,7 +71,7 @@ def make_proxy(
     proxy = object.__new__(_proxy_class(cpu_env.__class__))
     object.__setattr__(proxy, "__dict__", vars(cpu_env))
     _states[proxy] = _ProxyState(cpu_env, device, reason, base_proxy)
-    log.note("env", cpu_env, reason)
+    log.report_takeover("env", cpu_env, reason)
     return proxy
 
 
@@ -92,7 +93,7 @@ def turn_into_proxy(env: Any, device: torch.device, reason: Reason) -> None:
         _set_base_env(cpu_env, base_env.cpu_env)
     _states[env] = _ProxyState(cpu_env, device, reason, base_proxy=base_env)
     object.__setattr__(env, "__class__", _proxy_class(env.__class__))
-    log.note("env", cpu_env, reason)
+    log.report_takeover("env", cpu_env, reason)
 
 
 def turn_into_plain_env(proxy: Any) -> None:
@@ -109,7 +110,7 @@ def turn_into_plain_env(proxy: Any) -> None:
 def _set_base_env(env: Any, base_env: EnvBase) -> None:
     """Make the `TransformedEnv` `env` wrap `base_env`, and make `env` the container of its transform."""
     env.base_env = base_env
-    _upstream.set_holder(env.transform, env)
+    _upstream.set_direct_container(env.transform, env)
     env.empty_cache()
 
 
@@ -188,14 +189,14 @@ class _ProxyBase:
     def rollout(self: Any, *args: Any, **kwargs: Any) -> TensorDictBase:
         policy = args[1] if len(args) > 1 else kwargs.get("policy")  # TorchRL's order is `max_steps, policy`.
         # A `RandomPolicy` has its own copy of the action spec. Give every copy the latest mask and bounds.
-        synced_specs_of(self.bridge).add_copies_in(policy, self.bridge)
-        self.bridge.follow_action_spec()
+        synced_specs_of(self.bridge).add_random_policy(policy, self.bridge)
+        self.bridge.sync_action_spec()
         return self.torchrl_class.rollout(self, *args, **kwargs)
 
     def step_and_maybe_reset(self: Any, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        # `undisturbed` promises that nobody edits the step's output before the reset, so the bridge needn't download
+        # `untouched` promises that nobody edits the step's output before the reset, so the bridge needn't download
         # it again. The private method is the plain implementation, which a subclass or `compile` doesn't replace.
-        with self.bridge.undisturbed(tensordict) as step_input:
+        with self.bridge.untouched(tensordict) as step_input:
             return EnvBase._step_and_maybe_reset(self, step_input)
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -221,7 +222,7 @@ class _ProxyBase:
             return getattr(state.cpu_env, name)
         if name == "base_env":
             return state.base_proxy
-        is_parameter_buffer_or_module = any(name in vars(self)[table] for table in _upstream.MODULE_TABLES)
+        is_parameter_buffer_or_module = any(name in vars(self)[table] for table in MODULE_TABLES)
         if is_parameter_buffer_or_module or name.startswith("__"):
             return getattr(state.cpu_env, name)
         return getattr(state.base_proxy, name)
@@ -352,7 +353,9 @@ class Bridge(ReadyEnv):
     def __init__(self, cpu_env: EnvBase, device: torch.device) -> None:
         super().__init__(cpu_env, Pipeline())
         cast = SafeDeviceCast(device)
-        self.transform.hold([cast], [cast])  # The transforms to run, and those whose container the pipeline is.
+        self.transform.set_transforms(
+            [cast], [cast]
+        )  # The transforms to run, and those whose container the pipeline is.
         self.__dict__.update(source_specs=(None, None), cpu_leaves={}, device_leaves={})
 
     @torch.compiler.disable

@@ -26,11 +26,11 @@ from .log import log
 
 _REWRITE_VARIABLE = "MPS_TRANSFORMS_DEVICE"  # An environment variable, so that child processes rewrite too.
 
-TOLD = "told of --device"
+DEVICE_ADVICE_MARKER = "told of --device"
 """The log's marker for having advised the user on how to choose `mps`. Only one such message appears in a run."""
 
 
-def read_sources(rewrites: bool) -> Callable[[], None]:
+def inspect_program_code(rewrites: bool) -> Callable[[], None]:
     """Start inspecting the code that the program loads and, with `rewrites`, rewriting it. Return an undo function."""
     undo = contextlib.ExitStack()
     if rewrites and not is_rewriting():
@@ -55,7 +55,7 @@ def is_rewriting() -> bool:
     return _REWRITE_VARIABLE in os.environ
 
 
-def compiled(path: str) -> CodeType:
+def compile_program_file(path: str) -> CodeType:
     """Compile the program's file at `path`, rewritten if that has been asked for."""
     source = Path(path).read_bytes()
     return compile(rewritten_tree(source, path) or source, path, "exec", dont_inherit=True)
@@ -82,7 +82,7 @@ def _rewrite_or_advise(tree: ast.Module, file: str, advice: str) -> ast.Module:
     mentions_mps = any(isinstance(node, ast.Constant) and node.value in ("mps", "mps:0") for node in ast.walk(tree))
     cuda_checks = [change for change in changes if change.kind == "checks for CUDA"]
     chooses_cuda = any(change.kind == "chooses CUDA" for change in changes)
-    if cuda_checks and chooses_cuda and not mentions_mps and log.is_first(TOLD):
+    if cuda_checks and chooses_cuda and not mentions_mps and log.is_first(DEVICE_ADVICE_MARKER):
         log.say(f"{file}:{cuda_checks[0].line} chooses only between CUDA and the CPU. To have it choose mps, {advice}.")
     return tree
 
@@ -92,7 +92,7 @@ def _log_changes(changes: list[Change], file: str) -> None:
     for line, changes_in_line in itertools.groupby(changes, key=lambda change: change.line):
         unique_descriptions = dict.fromkeys(change.description for change in changes_in_line)
         log.say_once(f"{file}:{line}: {'; '.join(unique_descriptions)}")
-        log.note_use()  # Otherwise `mps-transforms run` might say that the program never used `mps`.
+        log.record_mps_use()  # Otherwise `mps-transforms run` might say that the program never used `mps`.
 
 
 def _compile_for_runpy(source: Any, path: str, mode: str) -> CodeType:

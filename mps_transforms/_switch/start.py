@@ -18,13 +18,13 @@ from typing import Any
 from .._own_code import is_program_file
 from .children import LOG_FOLDER_VARIABLE, pass_switch_to_children
 from .log import log
-from .sources import is_rewriting, read_sources, rewritten_tree
+from .sources import inspect_program_code, is_rewriting, rewritten_tree
 
 
 def install_with_torchrl(rewrites: bool = False) -> None:
     """Arrange for `install()` to run when TorchRL is imported. `rewrites` turns the program's CUDA code into `mps`."""
     pass_switch_to_children()
-    read_sources(rewrites)
+    inspect_program_code(rewrites)
     after_import("torchrl", _install)
 
 

@@ -25,7 +25,7 @@ from .. import _upstream
 from .._changes import Watch
 from .devices import CPU
 from .layers import layers
-from .tensors import conform, narrow
+from .tensors import move_and_convert, narrow
 
 Label = tuple[NestedKey, bool]
 """An action's key, and whether an `ActionMask` masks it. The flag keeps that mask from the envs under the transform."""
@@ -99,7 +99,7 @@ class SyncedSpecs:
                     group.add(leaf, is_write=False)
                     break
 
-    def add_copies_in(self, policy: Any, env: EnvBase) -> None:
+    def add_random_policy(self, policy: Any, env: EnvBase) -> None:
         """Register the spec of a `RandomPolicy`, which clones the spec that it is given. Other policies don't."""
         if isinstance(policy, RandomPolicy) and policy.action_spec is not None:
             spec = policy.action_spec
@@ -114,14 +114,14 @@ class SyncedSpecs:
         """List the leaves in the group of `leaf`, including `leaf`."""
         return [copy for group in self._groups if group.contains(leaf) for _, copy in group.alive()]
 
-    def sync(self, on_device: bool = True, outranked: Container[int] = ()) -> None:
+    def sync(self, on_device: bool = True, low_priority_ids: Container[int] = ()) -> None:
         """Spread the limits written since the last call. Without `on_device`, leaves on the device catch up later.
 
-        `outranked` has the ids of low-priority leaves, such as those that a worker receives from its parent process.
+        `low_priority_ids` has the ids of leaves such as those that a worker receives from its parent process.
         A write to such a leaf is reverted if the group's last write was to a leaf of normal priority.
         """
         for group in self._groups:
-            group.sync(on_device, outranked)
+            group.sync(on_device, low_priority_ids)
 
     def step_sync(self) -> Callable[[], None]:
         """Return a `sync(on_device=False)` for each step of one batch, which is quick while nothing is written."""
@@ -194,7 +194,7 @@ class _Group:
         elif self._last_writer is not None or self._has_mask():  # TorchRL drops the mask when it copies a spec.
             new_tracker.stale.update(self._limits)
 
-    def sync(self, on_device: bool, outranked: Container[int] = ()) -> None:
+    def sync(self, on_device: bool, low_priority_ids: Container[int] = ()) -> None:
         """Collect the writes to all leaves, then update the stale leaves. `SyncedSpecs.sync` has the arguments."""
         alive = self.alive()
         for tracker, leaf in alive:
@@ -202,8 +202,10 @@ class _Group:
             # Reading a write on the device needs a download, which TorchRL's background threads must not make.
             if not written or (not _is_on_cpu(leaf) and _upstream.background_job()):
                 continue
-            writer_has_priority = self._last_writer is not None and id(self._last_writer.leaf_ref()) not in outranked
-            if id(leaf) in outranked and writer_has_priority:
+            writer_has_priority = (
+                self._last_writer is not None and id(self._last_writer.leaf_ref()) not in low_priority_ids
+            )
+            if id(leaf) in low_priority_ids and writer_has_priority:
                 tracker.stale.update(written)
             else:
                 self._accept_write(tracker, leaf, written)
@@ -262,7 +264,7 @@ def _limits_on_cpu(leaf: TensorSpec, names: Collection[str]) -> dict[str, Tensor
             version_when_made, value = _cpu_bounds.get(tensor, (None, None))
             if value is None or version_when_made != _version(tensor):
                 value = getattr(leaf, name).detach()
-            limits[name] = conform(value, value.dtype, CPU)  # This is a `Tensor.to` that is safe on `mps`.
+            limits[name] = move_and_convert(value, value.dtype, CPU)  # This is a `Tensor.to` that is safe on `mps`.
     return limits
 
 
@@ -270,9 +272,9 @@ def _set_limit(leaf: TensorSpec, name: str, value: Tensor | None) -> None:
     """Give `leaf` a limit in its own dtype and on its own device. Bounds are cloned, whereas a mask is shared."""
     device = leaf.device or CPU
     if name == "mask":
-        leaf.mask = None if value is None else conform(value, torch.bool, device)
+        leaf.mask = None if value is None else move_and_convert(value, torch.bool, device)
     elif value is not None:
-        setattr(leaf.space, name, conform(value.clone(), leaf.dtype, device))
+        setattr(leaf.space, name, move_and_convert(value.clone(), leaf.dtype, device))
 
 
 def _signature_of(leaf: TensorSpec) -> tuple[Any, ...]:

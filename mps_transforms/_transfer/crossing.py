@@ -23,7 +23,7 @@ from .. import _upstream
 from .devices import CPU
 from .paths import Path, key_of, path_of
 from .simulator_side import SimulatorSide
-from .tensors import NARROW, may_be_infinite, move, move_entries, narrow
+from .tensors import WIDE_TO_NARROW, may_be_infinite, move, move_entries, narrow
 from .trees import KeySet, downloaded, flat_entries, tensor_leaves, with_leaves
 
 Leaves = dict[Path, Tensor]
@@ -45,9 +45,9 @@ class Crossing:
         data_device: The `device` of the tensordicts that come out. It is `None` if only some keys move, since a
             tensordict with a device would pull every leaf onto that device.
         simulator: What is known of the simulator. It is `None` outside an env, as in a replay buffer.
-        spans: Whether data may have to change device. It is false if the simulator is on `device` too.
-        exact: The wide originals of the narrowed outputs that the simulator may read again.
-        undisturbed: A flag that the env sets from a step until the reset that follows, while no user code runs.
+        changes_device: Whether data may have to change device. It is false if the simulator is on `device` too.
+        originals: The wide originals of the narrowed outputs that the simulator may read again.
+        untouched: A flag that the env sets from a step until the reset that follows, while no user code runs.
             The env and the cast read it, and pass it to `to_cpu` and `to_simulator` as `untouched`.
         merges_resets: A flag that the env sets during a reset, if it can reset only some sub-envs although their leaves
             are on two devices. Without the flag, `KeyedDeviceCast` refuses such a reset.
@@ -56,8 +56,8 @@ class Crossing:
     def __init__(self, device: torch.device, keys: Sequence[NestedKey] | None = None) -> None:
         self.device = device
         self.data_device = device if keys is None else None
-        self.exact = ExactValues()
-        self.undisturbed = False
+        self.originals = ExactValues()
+        self.untouched = False
         self.merges_resets = False
         self._moved_keys = KeySet(keys)
         self._warned_keys: set[NestedKey] = set()
@@ -66,9 +66,9 @@ class Crossing:
     def attach(self, simulator: SimulatorSide | None) -> None:
         """Switch to `simulator`, and forget all sources."""
         self.simulator = simulator
-        self.spans = simulator is None or simulator.home != self.device
+        self.changes_device = simulator is None or simulator.data_device != self.device
         self._fresh_outputs: Container[NestedKey] = () if simulator is None else simulator.fresh_outputs
-        self._reread_outputs = _NO_KEYS if simulator is None else simulator.rereads
+        self._reread_outputs = _NO_KEYS if simulator is None else simulator.reread_keys
         self._sources = WeakTensorKeyDictionary()  # leaf -> (source, the versions of both when they were equal)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -103,28 +103,28 @@ class Crossing:
         A simulator may write its next output over this output, so every leaf is copied, unless narrowing makes a copy
         anyway or the leaf is among the *fresh* outputs, which are allocated anew at each step.
         """
-        if not self.spans and data.device == self.data_device:
+        if not self.changes_device and data.device == self.data_device:
             entries = flat_entries(data)
             if entries is not None:
                 self._narrow_flat_output(entries, resets)
                 return _upstream.unchecked_tensordict(data, entries, self.data_device)
         leaves = tensor_leaves(data)
         for path, leaf in leaves.items():
-            if leaf.dtype not in NARROW and key_of(path) not in self._fresh_outputs:
+            if leaf.dtype not in WIDE_TO_NARROW and key_of(path) not in self._fresh_outputs:
                 leaves[path] = leaf.clone()
         sent = self._upload(leaves, remember_sources=True)
         for path, leaf in leaves.items():
-            if leaf.dtype in NARROW and path in self._reread_outputs:
-                self.exact.keep(path, leaf.detach().clone(), sent[path], resets)
+            if leaf.dtype in WIDE_TO_NARROW and path in self._reread_outputs:
+                self.originals.keep(path, leaf.detach().clone(), sent[path], resets)
         return with_leaves(data, sent, self.data_device)
 
     def _narrow_flat_output(self, entries: dict[str, Tensor], resets: ResetMasks | None) -> None:
         """Do the work of `from_simulator` on `entries`, in place: a fast path for flat data that needn't move."""
         for name, leaf in entries.items():
-            if leaf.dtype in NARROW:
+            if leaf.dtype in WIDE_TO_NARROW:
                 entries[name] = self.narrow(name, leaf)
                 if name in self._reread_outputs:
-                    self.exact.keep((name,), leaf.detach().clone(), entries[name], resets)
+                    self.originals.keep((name,), leaf.detach().clone(), entries[name], resets)
             elif name not in self._fresh_outputs:
                 entries[name] = leaf.clone()
 
@@ -150,7 +150,7 @@ class Crossing:
         for path, leaf in leaves.items():
             if leaf.device != self.device and (path in self._moved_keys or (also and key_of(path) in also)):
                 moving.append(path)
-            if leaf.dtype in NARROW:
+            if leaf.dtype in WIDE_TO_NARROW:
                 result[path] = self.narrow(key_of(path), leaf)
         if not moving:
             return result
@@ -184,8 +184,8 @@ class Crossing:
             simulator is None
         ):  # A write to a replay buffer, which stores frames on the CPU in the dtypes that they have.
             return downloaded(data)
-        needs_converting = self.spans or simulator.reads_wide_values or outputs
-        if not needs_converting and data.device in (simulator.device, simulator.home, None):
+        needs_converting = self.changes_device or simulator.reads_wide_values or outputs
+        if not needs_converting and data.device in (simulator.device, simulator.data_device, None):
             return simulator.with_copied_inputs(data)
 
         if untouched:
@@ -195,10 +195,10 @@ class Crossing:
         else:
             must_download = simulator.keys_read  # A stale source does no harm to a key that nothing reads.
         given = tensor_leaves(data)
-        leaves = self._download(given, simulator.home, must_download, simulator.action_keys)
+        leaves = self._download(given, simulator.data_device, must_download, simulator.action_keys)
         for path, leaf in leaves.items():
             leaf = simulator.copy_if_input(path, leaf)
-            leaf = self.exact.widened(path, leaf, given[path])
+            leaf = self.originals.widened(path, leaf, given[path])
             leaves[path] = simulator.restore(path, leaf, outputs_too=outputs)
         return with_leaves(data, leaves, simulator.device)
 
@@ -208,7 +208,7 @@ class Crossing:
         Left alone, `StepCounter` would make the zero from the outermost env's spec, which is on the device. It would
         then download the zero without blocking, and read it before it has arrived.
         """
-        if not self.spans or self.simulator is None:
+        if not self.changes_device or self.simulator is None:
             return
         for key, spec in self.simulator.step_count_specs.items():
             if data.get(key, None) is None:

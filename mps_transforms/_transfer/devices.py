@@ -42,7 +42,7 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
     if reason is not None:
         raise RuntimeError(f"Device '{device}' is not available: {reason}. Leave the device out for the best one here.")
     if parsed.type == "mps":
-        claim_mps()
+        check_mps_use()
         return torch.device("mps", 0)
     index = torch.cuda.current_device() if parsed.index is None else parsed.index
     return torch.device("cuda", index)
@@ -211,7 +211,7 @@ _pid_using_mps: int | None = None  # A forked child inherits its parent's value,
 _copying_threads: set[threading.Thread] = set()
 
 
-def claim_mps() -> None:
+def check_mps_use() -> None:
     """Record that this process uses `mps`. Raise in a forked child, or in one of TorchRL's background threads.
 
     Those threads run while the main thread uses the device. Other threads are allowed, since the main thread may be
@@ -240,7 +240,7 @@ def claim_mps() -> None:
 
 def alone_on_mps(copy: Callable[[], _Result]) -> _Result:
     """Run `copy`, a transfer to or from `mps`. Raise if another thread is transferring too (pytorch#197805)."""
-    claim_mps()
+    check_mps_use()
     thread = threading.current_thread()
     try:
         _copying_threads.add(thread)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _upstream
 from .devices import device_fault, is_mps
-from .tensors import NARROW, keep_until_wait, move, narrow
+from .tensors import WIDE_TO_NARROW, keep_until_wait, move, narrow
 
 
 class Narrowing(TorchFunctionMode):
@@ -85,14 +85,14 @@ def _writes_to_cpu_tensor(func: Any, args: Any) -> bool:
 
 def _narrowed(value: Any) -> Any:
     """Narrow an argument that is a tensor, an array or a dtype. Return any other argument unchanged."""
-    if isinstance(value, Tensor) and value.dtype in NARROW:
+    if isinstance(value, Tensor) and value.dtype in WIDE_TO_NARROW:
         narrowed = narrow(value)
         keep_until_wait([narrowed])  # The operation may upload this temporary without blocking, so keep it alive.
         return narrowed
     if isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64:
         return value.astype(np.float32)
     if isinstance(value, torch.dtype):
-        return NARROW.get(value, value)
+        return WIDE_TO_NARROW.get(value, value)
     if value is float:  # PyTorch reads `dtype=float` as float64.
         return torch.float32
     return value

@@ -22,7 +22,7 @@ from .. import _upstream
 from .devices import CPU
 from .layers import layers
 from .paths import Path, key_of
-from .tensors import NARROW, narrow
+from .tensors import WIDE_TO_NARROW, narrow
 from .trees import KeySet, dtype_of, spec_keys, spec_leaves, tensor_leaves, with_leaves
 from .users_code import is_stock, is_users, replaced_methods
 
@@ -36,11 +36,11 @@ class SimulatorSide:
 
     Attributes:
         device: The device that `env` reports, which may be `None`.
-        home: The device that the tensors of `env` are really on.
-        inputs: The keys of actions and of the simulator's state. The simulator may edit these tensors in place.
-        dtypes: The dtype of each floating-point or complex action or state.
+        data_device: The device that the tensors of `env` are really on.
+        input_keys: The keys of actions and of the simulator's state. The simulator may edit these tensors in place.
+        input_dtypes: The dtype of each floating-point or complex action or state.
         keys_read: The keys of a step's input that the simulator or a transform may read.
-        rereads: The outputs whose values may be read again at the next step, and so must not lose digits.
+        reread_keys: The outputs whose values may be read again at the next step, and so must not lose digits.
         reads_wide_values: Whether any input or reread output is float64 or complex128.
         step_count_specs: The spec of each count that a `StepCounter` keeps.
         fresh_outputs: The outputs that are allocated anew at each step, and so need no copy.
@@ -53,24 +53,24 @@ class SimulatorSide:
             transforms += [module for module in wrapper.transform.modules() if isinstance(module, Transform)]
 
         self.device = env.device
-        self.home = data_device_of(env)
+        self.data_device = data_device_of(env)
         self.batch_dims = len(env.batch_size)
         self.reset_keys = env.reset_keys
         self.action_keys = set(spec_keys(env.full_action_spec))
-        self.inputs = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
-        self._inputs_are_flat = all(isinstance(key, str) for key in self.inputs)
+        self.input_keys = self.action_keys.union(spec_keys(simulator.full_action_spec, simulator.full_state_spec))
+        self._inputs_are_flat = all(isinstance(key, str) for key in self.input_keys)
 
         input_specs = _floating_leaves(env.full_state_spec, env.full_action_spec)
         output_specs = _floating_leaves(*env.output_spec.values())
-        self.dtypes = {key_of(path): dtype_of(spec) for path, spec in input_specs.items()}
+        self.input_dtypes = {key_of(path): dtype_of(spec) for path, spec in input_specs.items()}
         self._output_dtypes = {key_of(path): dtype_of(spec) for path, spec in output_specs.items()}
         self._bounds = {path: _bounds_lost_in_float32(spec) for path, spec in input_specs.items()}
 
         self.keys_read = KeySet(None if reads_all else _keys_read(env, simulator, transforms))  # `None` means all.
         may_reread_any = not _reads_only_its_specs(simulator) or any(map(_may_read_last_step, transforms))
-        self.rereads = KeySet(None if may_reread_any else self.dtypes.keys())
-        reread_dtypes = [dtype for key, dtype in self._output_dtypes.items() if key in self.rereads]
-        self.reads_wide_values = any(dtype in NARROW for dtype in (*self.dtypes.values(), *reread_dtypes))
+        self.reread_keys = KeySet(None if may_reread_any else self.input_dtypes.keys())
+        reread_dtypes = [dtype for key, dtype in self._output_dtypes.items() if key in self.reread_keys]
+        self.reads_wide_values = any(dtype in WIDE_TO_NARROW for dtype in (*self.input_dtypes.values(), *reread_dtypes))
 
         self.step_count_specs = _step_count_specs(env)
         self.fresh_outputs = set(self.step_count_specs)
@@ -79,12 +79,12 @@ class SimulatorSide:
 
     def copy_if_input(self, path: Path, tensor: Tensor) -> Tensor:
         """Clone an action or a state, so that an edit by the simulator doesn't reach the caller's data."""
-        return tensor.clone() if key_of(path) in self.inputs else tensor
+        return tensor.clone() if key_of(path) in self.input_keys else tensor
 
     def with_copied_inputs(self, data: TensorDictBase) -> TensorDictBase:
         """Return `data` with its actions and state cloned. For speed, a plain tensordict may be changed in place."""
         if type(data) is TensorDict and self._inputs_are_flat:
-            for name in self.inputs:
+            for name in self.input_keys:
                 leaf = data.get(name, None)
                 if type(leaf) is Tensor:
                     _upstream.replace_leaf(data, name, leaf.clone())
@@ -99,7 +99,7 @@ class SimulatorSide:
         Such a value is clamped. A value that is outside the float32 bounds as well is left as the policy gave it.
         """
         key = key_of(path)
-        dtype = self.dtypes.get(key)
+        dtype = self.input_dtypes.get(key)
         if dtype is None and outputs_too:
             dtype = self._output_dtypes.get(key)
         if dtype is None or dtype == tensor.dtype or not _is_floating(tensor.dtype):

@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase
 from .action_specs import remember_cpu_bounds
 from .crossing import Crossing
 from .paths import Path, key_of
-from .tensors import NARROW, check_size, conform
+from .tensors import WIDE_TO_NARROW, check_size, move_and_convert
 from .trees import dtype_of, map_spec, spec_leaves
 
 
@@ -26,7 +26,7 @@ def cast_spec(spec: TensorSpec, crossing: Crossing, moves: Callable[[Path], bool
     """Return a narrowed copy of `spec`. Each leaf for which `moves(path)` is true goes to the device of `crossing`."""
 
     def cast_leaf(path: Path, leaf: TensorSpec) -> TensorSpec:
-        copy = leaf.to(NARROW[leaf.dtype]) if leaf.dtype in NARROW else leaf.clone()
+        copy = leaf.to(WIDE_TO_NARROW[leaf.dtype]) if leaf.dtype in WIDE_TO_NARROW else leaf.clone()
         if moves(path):
             if not isinstance(leaf, NonTensor):
                 check_size(key_of(path), torch.Size(leaf.shape), crossing.device)
@@ -49,7 +49,7 @@ def wide_keys(described: EnvBase | TensorSpec) -> list[NestedKey]:
         specs = [*described.output_spec.values(), *described.input_spec.values()]
     keys = []
     for spec in specs:
-        keys += [key_of(path) for path, leaf in spec_leaves(spec) if dtype_of(leaf) in NARROW]
+        keys += [key_of(path) for path, leaf in spec_leaves(spec) if dtype_of(leaf) in WIDE_TO_NARROW]
     return list(dict.fromkeys(keys))
 
 
@@ -58,4 +58,4 @@ def _copy_options_and_mask(leaf: TensorSpec, copy: TensorSpec) -> None:
     options = {name: value for name, value in vars(leaf).items() if isinstance(value, bool | str)}
     vars(copy).update(options)
     if getattr(leaf, "mask", None) is not None:  # Only discrete specs have the attribute.
-        copy.mask = conform(leaf.mask, torch.bool, copy.device or leaf.mask.device)
+        copy.mask = move_and_convert(leaf.mask, torch.bool, copy.device or leaf.mask.device)

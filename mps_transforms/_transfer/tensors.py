@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from .devices import CPU, alone_on_mps
 
-NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+WIDE_TO_NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 """For each dtype that `mps` lacks, the dtype that replaces it."""
 
 MAX_ELEMENTS = 2**31 - 1  # Past this, `cat` gives wrong values on torch 2.14 (pytorch#189960).
@@ -35,7 +35,7 @@ _SHORT_VECTOR = 64  # Below this length, Python's `sum` is faster than PyTorch's
 
 def narrow(tensor: Tensor) -> Tensor:
     """Convert `tensor` to a dtype that `mps` has, without moving it."""
-    dtype = NARROW.get(tensor.dtype)
+    dtype = WIDE_TO_NARROW.get(tensor.dtype)
     return tensor if dtype is None else tensor.to(dtype)
 
 
@@ -69,7 +69,7 @@ def move_entries(entries: Sequence[tuple[object, Tensor]], device: torch.device)
     return move([tensor for _, tensor in entries], device)
 
 
-def conform(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+def move_and_convert(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Move `tensor` to `device`, and then convert it to `dtype`.
 
     These are two steps because a download straight to float64 raises, or writes nothing (pytorch#197715).

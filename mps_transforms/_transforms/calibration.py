@@ -22,7 +22,7 @@ from torchrl.envs import ActionMask, EnvBase, ObservationNorm, TransformedEnv
 from .._transfer.action_specs import synced_specs_of
 from .._transfer.devices import CPU
 from .._transfer.paths import path_of
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 from .._transfer.trees import dtype_of, spec_keys, unknown_key
 from .images import image_dims, image_keys
 from .raw import raw_key
@@ -229,7 +229,7 @@ class Measurement:
         """Merge the pending steps into the moments."""
         if not self._pending_steps:
             return
-        rollout = conform(torch.stack(self._pending_steps, self._time_dim), torch.float64, CPU)
+        rollout = move_and_convert(torch.stack(self._pending_steps, self._time_dim), torch.float64, CPU)
         self._pending_steps = []
         is_finite = rollout.isfinite()
         if not is_finite.all():
@@ -295,7 +295,7 @@ def measure(env: EnvBase, frames: int, measurements: Sequence[Measurement]) -> N
         unshare_lazy_buffers(transform)
     data = env.reset()
     synced_specs = synced_specs_of(env)
-    rand_action = type(env).rand_action if simulator_draws(env) else EnvBase.rand_action
+    rand_action = type(env).rand_action if uses_own_rand_action(env) else EnvBase.rand_action
     steps = max(2, math.ceil(frames / env.batch_size.numel()))
     for _ in range(steps):
         synced_specs.sync()  # Copy the latest action mask into the spec that the action is drawn from.
@@ -319,7 +319,7 @@ def _find_value(env: EnvBase, transition: TensorDictBase, key: NestedKey) -> tup
     raise unknown_key("ObservationNorm", key, spec_keys(env.observation_spec, env.full_reward_spec))
 
 
-def simulator_draws(env: EnvBase) -> bool:
+def uses_own_rand_action(env: EnvBase) -> bool:
     """Whether to leave random actions to an env's own `rand_action` method, rather than draw them from the spec.
 
     A base env may override that method to give only legal actions. But such a method doesn't see the mask that an

@@ -124,7 +124,7 @@ class DeviceCast(Transform):
             return tensordict
         # The data is undisturbed when an env resets right after its own step, with none of the user's code in between.
         # The crossing then reuses the CPU tensors that it has just uploaded, which saves a download.
-        tensordict = crossing.to_simulator(tensordict, untouched=crossing.undisturbed)
+        tensordict = crossing.to_simulator(tensordict, untouched=crossing.untouched)
         if tensordict.device != simulator.device:
             # A batched env stacks this input with its own output, so both must report the same device.
             tensordict = with_leaves(tensordict, tensor_leaves(tensordict), simulator.device)
@@ -262,7 +262,7 @@ class KeyedDeviceCast(DeviceCast):
         """Refuse to reset only some sub-envs, unless the env can merge old and new frames that lie on two devices."""
         crossing = self.crossing
         simulator = crossing.simulator
-        is_on_two_devices = crossing.spans
+        is_on_two_devices = crossing.changes_device
         env_can_merge = crossing.merges_resets  # An env from `mps_ready` sets this. A TransformedEnv doesn't.
         if simulator and is_on_two_devices and not env_can_merge and is_partial(tensordict, simulator.reset_keys):
             raise RuntimeError(
@@ -285,7 +285,7 @@ class KeyedDeviceCast(DeviceCast):
         simulator = self.crossing.simulator
         if simulator is None:
             return fake_tensordict
-        simulator_device = simulator.home
+        simulator_device = simulator.data_device
         outputs = fake_tensordict["next"]
         for path, leaf in tensor_leaves(outputs).items():
             if leaf.device != simulator_device and not self.crossing.moves(path):

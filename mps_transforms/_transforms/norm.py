@@ -25,7 +25,7 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 from .. import _upstream
 from .._transfer.devices import CPU
 from .._transfer.paths import path_of
-from .._transfer.tensors import conform, fits_numpy, narrow
+from .._transfer.tensors import fits_numpy, move_and_convert, narrow
 from .._transfer.trees import dtype_of, map_spec
 from .calibration import Dims, calibrate, calibrate_on_data, restored_on_error
 from .images import image_dims, image_keys
@@ -201,8 +201,8 @@ class ObservationNorm(envs.ObservationNorm):
             )
         if not (loc.dtype == scale.dtype == data.dtype and loc.device == scale.device == data.device):
             dtype = real_dtype(data.dtype)  # Integer data is normalised in the default float dtype.
-            loc = conform(loc, dtype, data.device)
-            scale = conform(scale, dtype, data.device)
+            loc = move_and_convert(loc, dtype, data.device)
+            scale = move_and_convert(scale, dtype, data.device)
         if loc.shape != scale.shape:  # The in-place arithmetic in `_apply_transform` can't broadcast its result.
             loc, scale = torch.broadcast_tensors(loc, scale)
         return loc, scale, standard_normal
@@ -593,11 +593,11 @@ def _are_compatible_shapes(first: torch.Size, second: torch.Size) -> bool:
 
 
 def _is_close(saved: Tensor, current: Tensor) -> bool:
-    return saved.shape == current.shape and torch.allclose(saved.float(), conform(current, torch.float32, CPU))
+    return saved.shape == current.shape and torch.allclose(saved.float(), move_and_convert(current, torch.float32, CPU))
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    return conform(tensor.detach(), tensor.dtype, CPU)
+    return move_and_convert(tensor.detach(), tensor.dtype, CPU)
 
 
 def _largest_magnitude(value: object) -> float:

@@ -1,7 +1,7 @@
 """Keeping running statistics fixed during a batch or a rollout, and updating them afterwards.
 
 An `ObservationNorm` with *running* statistics counts the frames that pass through it. Those frames are *pending*
-until they are merged into its `loc` and `scale`. A collector calls `hold` before a batch and `release` after it, so
+until they are merged into its `loc` and `scale`. A collector calls `pause` before a batch and `resume` after it, so
 that all frames of a batch are normalised alike. It also carries an observation over from one batch to the next, which
 `normalise_again` brings up to date. Each function takes the transforms of one env, in order.
 """
@@ -19,7 +19,7 @@ from torchrl import envs
 from torchrl.envs import Transform
 from torchrl.envs.transforms import ModuleTransform
 
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 from .._transfer.users_code import is_stock
 from .casts import DeviceCast
 from .norm import ObservationNorm, normalisers
@@ -34,14 +34,14 @@ _STATELESS = (
 )
 
 
-def hold(transforms: Sequence[Transform]) -> None:
-    """Pause the updates of running statistics until `release`. Frames are still counted."""
+def pause(transforms: Sequence[Transform]) -> None:
+    """Pause the updates of running statistics until `resume`. Frames are still counted."""
     for norm in normalisers(transforms):
         if norm.is_counting:
             norm.stats.is_paused = True
 
 
-def release(transforms: Sequence[Transform]) -> None:
+def resume(transforms: Sequence[Transform]) -> None:
     """End the pause, and merge the pending frames into the statistics."""
     for norm in normalisers(transforms):
         if not norm.is_read_only:  # A read-only normaliser uses another env's statistics, which that env has paused.
@@ -50,13 +50,13 @@ def release(transforms: Sequence[Transform]) -> None:
 
 
 @contextlib.contextmanager
-def one_set_of_statistics(transforms: Sequence[Transform]) -> Iterator[None]:
+def paused_statistics(transforms: Sequence[Transform]) -> Iterator[None]:
     """Keep running statistics fixed within the block, and update them at its end."""
     try:
-        hold(transforms)
+        pause(transforms)
         yield
     finally:
-        release(transforms)
+        resume(transforms)
 
 
 def revisions(transforms: Sequence[Transform]) -> list[int]:
@@ -78,7 +78,7 @@ def normalise_again(last_output: TensorDictBase, transforms: Sequence[Transform]
     for key, value in recomputed.items(include_nested=True, leaves_only=True):
         old = last_output.get(key, None)
         if isinstance(old, Tensor) and old.shape == value.shape:
-            last_output.set(key, conform(value, old.dtype, old.device))
+            last_output.set(key, move_and_convert(value, old.dtype, old.device))
 
 
 def _rerun_normaliser(norm: ObservationNorm, recomputed: TensorDictBase) -> None:

@@ -14,7 +14,9 @@ from .._transfer.layers import flatten
 
 def env_of(transform: Transform) -> EnvBase | None:
     """Return the env that contains `transform`, if any. Unlike `container`, this doesn't raise in a replay buffer."""
-    holder = _upstream.holder(transform)  # The Compose, the env or the buffer that directly contains the transform.
+    holder = _upstream.direct_container(
+        transform
+    )  # The Compose, the env or the buffer that directly contains the transform.
     if isinstance(holder, Transform):
         return env_of(holder)
     return holder if isinstance(holder, EnvBase) else None

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .._transfer.devices import CPU
-from .._transfer.tensors import conform
+from .._transfer.tensors import move_and_convert
 
 PRESUMED_FRAMES = 1000
 """The weight of statistics that were loaded or set without a count of frames."""
@@ -124,7 +124,7 @@ class Accumulator:
         self._chunks = []
         self._chunk_elements = 0
         if isinstance(chunks[0], Tensor):
-            values = conform(torch.cat([chunk.reshape(-1) for chunk in chunks]), torch.float64, CPU)
+            values = move_and_convert(torch.cat([chunk.reshape(-1) for chunk in chunks]), torch.float64, CPU)
         else:
             values = torch.from_numpy(np.concatenate(chunks, axis=None, dtype=np.float64))
         values = values.view(-1, *self._frame_shape)
@@ -178,7 +178,7 @@ class RunningStats(nn.Module):
     def set(self, loc: Tensor, scale: Tensor, dtype: torch.dtype, device: torch.device) -> None:
         """Replace `loc` and `scale` at one moment, converted to suit data of `dtype` on `device`."""
         dtype = real_dtype(dtype)
-        self._buffers.update(loc=conform(loc, dtype, device), scale=conform(scale, dtype, device))
+        self._buffers.update(loc=move_and_convert(loc, dtype, device), scale=move_and_convert(scale, dtype, device))
 
     def set_from_moments(self, moments: Moments, least_std: float, dtype: torch.dtype, device: torch.device) -> None:
         """Set `loc` and `scale` to normalise by `moments`."""
@@ -208,7 +208,9 @@ class RunningStats(nn.Module):
 
     def _implied_moments(self, frames: int) -> Moments:
         """The moments of `frames` frames whose mean and deviation would give the current `loc` and `scale`."""
-        loc, scale = (conform(each, torch.float64, CPU) for each in torch.broadcast_tensors(self.loc, self.scale))
+        loc, scale = (
+            move_and_convert(each, torch.float64, CPU) for each in torch.broadcast_tensors(self.loc, self.scale)
+        )
         mean, std = (loc, scale) if self.standard_normal else (-loc / scale, 1 / scale)
         return Moments(frames, mean.clone(), std.square() * (frames - 1))
 
@@ -228,7 +230,7 @@ class RunningStats(nn.Module):
         if not self.is_in_worker:
             self.pending.take()  # Discard the frames that were counted before the load.
         if frames is not None and mean is not None and squares is not None:
-            mean, squares = (conform(each, torch.float64, CPU).clone() for each in (mean, squares))
+            mean, squares = (move_and_convert(each, torch.float64, CPU).clone() for each in (mean, squares))
             self.moments = Moments(int(frames), mean, squares)
         elif frames is not None:
             self.moments = self._implied_moments(int(frames))

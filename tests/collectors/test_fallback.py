@@ -122,6 +122,8 @@ def test_a_policy_that_shares_its_spec_with_a_simulator_on_the_device_acts_there
     policy = TensorDictSequential(push, AdditiveGaussianModule(env.action_spec, device=DEVICE))
     batch = make_collector(env, policy, frames_per_batch=8, device=DEVICE).next()
     assert env.action_spec.is_in(batch["action"]) and env.action_spec.device == DEVICE
+    with pytest.raises(ValueError, match=r"action_spec\.clone"):
+        make_collector(env, policy, act_on="cpu", frames_per_batch=8)
 
 
 class OneLegalAction(gymnasium.Env):

@@ -73,7 +73,7 @@ def test_with_no_address_a_local_ray_starts_on_loopback_and_ends_with_the_collec
 def test_with_an_address_it_joins_that_cluster_and_leaves_it_running():
     import ray
 
-    from mps_transforms import _upstream
+    from mps_transforms._collectors.on_ray import ray_on_loopback
 
     head = """
 import ray, sys
@@ -88,7 +88,7 @@ sys.stdin.read()
         address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
         assert address.startswith("127.0.0.1:")
         policy = linear_policy(3)
-        with _upstream.ray_on_loopback():
+        with ray_on_loopback():
             options = {"backend": "ray", "sync": False, "ray_init_config": {"address": address}, "device": DEVICE}
             collector = make_collector([Wide, lambda: Wide(fail_at=50)], policy, frames_per_batch=4, **options)
         try:

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.data import ListStorage, ReplayBuffer
 from torchrl.envs import StepCounter
 
-from mps_transforms import KeyedDeviceCast, SafeDeviceCast, _upstream, make_collector, ready_buffer
+from mps_transforms import KeyedDeviceCast, SafeDeviceCast, make_collector, ready_buffer
 
 
 def deep(wrap, value):
@@ -19,7 +19,7 @@ def deep(wrap, value):
 
 
 def data():
-    return deep(lambda inner: _upstream.plain_tensordict({"a": inner}, TensorDict().shape), torch.ones(1))
+    return deep(lambda inner: TensorDict._new_unsafe({"a": inner}, TensorDict().shape, nested=False), torch.ones(1))
 
 
 def collect(**options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from device import CPU, DEVICE, traffic
 
-from mps_transforms._transfer.tensors import conform, move
+from mps_transforms._transfer.tensors import move, move_and_convert
 
 accelerator = pytest.mark.only_on("mps", "cuda")
 
@@ -85,7 +85,7 @@ def test_gradients_cross_and_only_where_asked():
 
 
 def test_widening_happens_on_the_cpu():
-    assert conform(torch.tensor([0.5], device=DEVICE), torch.float64, CPU).equal(torch.tensor([0.5]).double())
+    assert move_and_convert(torch.tensor([0.5], device=DEVICE), torch.float64, CPU).equal(torch.tensor([0.5]).double())
 
 
 @pytest.mark.only_on("mps")

@@ -37,7 +37,7 @@ def run(
     steps: int,
     act: Callable[[Values], Values],
     new_ids: Callable[[int], np.ndarray],
-    columns: Columns,
+    columns: BatchWriter,
 ) -> Values:
     """Take `steps` steps, starting from `inputs`. Add their frames to `columns`, and return the next step's inputs."""
     for _ in range(steps):
@@ -51,7 +51,7 @@ def run(
     return inputs
 
 
-def id_source(lock: AbstractContextManager[Any], counter: Tensor) -> Callable[[int], np.ndarray]:
+def trajectory_id_allocator(lock: AbstractContextManager[Any], counter: Tensor) -> Callable[[int], np.ndarray]:
     """Return a function that takes a given number of new trajectory ids. `counter` contains the next free id."""
     next_free = counter.numpy()  # A 0-d array on the same memory, which worker processes may share.
 
@@ -206,7 +206,7 @@ def _merge_partial_reset(inputs: Values, reset_output: Values, mask: np.ndarray)
     return merged
 
 
-class Columns:
+class BatchWriter:
     """Stacks frames, key by key, into a batch whose last dimension is time.
 
     Args:

@@ -22,13 +22,13 @@ from ..._transfer.users_code import is_stock, is_stock_pytorch
 from ..._transforms.norm import normalisers
 from .loop import EnvStep, LeanEnvStep, StockEnvStep
 from .parts import Parts, Recordings
+from .policy import PolicyStep, policy_step
 from .settings import GLOBAL_HOOKS
 from .sources import GymSource, SerialSource, Source, TensorDictSource
-from .stack import TransformedSource
-from .steps import PolicyStep, policy_step
+from .transforms import TransformedSource
 from .values import DONE_FLAGS, Unsupported
 
-_UNWATCHED_ATTRIBUTES = ("_holders", "latest")
+_UNWATCHED_ATTRIBUTES = ("_original_containers", "latest")
 """Bookkeeping of this package's `ActingEnv` and `ObservationNorm`, which changes in every batch and affects no plan."""
 
 
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     parts: Parts  # Notes on how each simulator, transform and module is run.
 
 
-def plan(env: EnvBase, policy: Any, recordings: Recordings | None = None) -> Plan | Unsupported:
+def make_plan(env: EnvBase, policy: Any, recordings: Recordings | None = None) -> Plan | Unsupported:
     """Make a plan, or return the reason why none is possible. This steps nothing, and changes neither argument.
 
     `recordings` is the collector's cache of recordings. Without it nothing is recorded, which is enough for `describe`.
@@ -63,7 +63,7 @@ def plan(env: EnvBase, policy: Any, recordings: Recordings | None = None) -> Pla
 
 
 def describe(result: Plan | Unsupported) -> str:
-    """Say which loop a result of `plan` leads to, and why. The text completes the sentence "The collector takes"."""
+    """Say which loop a result of `make_plan` leads to, and why. The text completes "The collector takes ..."."""
     if isinstance(result, Unsupported):
         return f"TorchRL's loop, not the lean path, because {result}"
     names = dict.fromkeys(result.parts.called_names)  # This removes duplicates and keeps the order.
@@ -90,7 +90,7 @@ class Planner:
             self._recordings.request_checks()
             return self._plan
         self._plan = None
-        result = plan(env, policy, self._recordings)
+        result = make_plan(env, policy, self._recordings)
         if isinstance(result, Plan):
             self._made_for = made_for
             self._watch = _watch_for(env, policy)
@@ -108,7 +108,7 @@ class Planner:
 
 
 def _watch_for(env: EnvBase, policy: Any) -> Watch:
-    """Watch all that `plan` reads of each module in `env` and `policy`: its attributes, its hooks and its classes."""
+    """Watch all that `make_plan` reads of each module in `env` and `policy`: its attributes, hooks and classes."""
     modules = _modules_of(env)
     if isinstance(policy, nn.Module):
         modules += policy.modules()
@@ -134,7 +134,7 @@ def _modules_of(env: EnvBase) -> list[Any]:
     modules = list(env.modules())
     for module in env.modules():
         if type(module) is SerialEnv:
-            for sub_env in _upstream.members_of(module):
+            for sub_env in _upstream.sub_envs_of(module):
                 modules += _modules_of(sub_env)
     return modules
 

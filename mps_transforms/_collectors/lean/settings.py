@@ -8,7 +8,8 @@ equivalent was made. *Values* are a step's data as a flat dict of NumPy arrays.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class Settings:
     """
 
     def __init__(self, owner: Any, ignoring: Iterable[Any] = ()) -> None:
-        ignored_ids = {id(value) for value in ignoring}
+        ignored_ids = {id(value) for value in (*ignoring, *_hooks_unrelated_to_forward(owner))}
 
         def is_skipped(value: Any) -> bool:
             # A container is a dict, a list, a set or a plain Python object, such as a module. Other objects are
@@ -63,6 +64,18 @@ class Settings:
         """Return a function that calls `quick` as long as the attributes are unchanged, and otherwise `stock`."""
         is_unchanged = self._attributes.is_unchanged
         return lambda *values: quick(*values) if is_unchanged() else stock(*values)
+
+
+def _hooks_unrelated_to_forward(owner: Any) -> Iterator[Any]:
+    """Yield the dicts of hooks in `owner` that needn't be watched. They are most of a module's dicts.
+
+    Backward hooks and state-dict hooks don't affect a step. The options of a forward hook change only with that hook.
+    """
+    modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
+    for module in modules:
+        for name, value in vars(module).items():
+            if re.fullmatch("_.*(backward|state_dict).*hooks|_forward.*(with_kwargs|always_called)", name):
+                yield value
 
 
 def _contents(tensor: Tensor) -> bytes:

@@ -61,7 +61,7 @@ class GymSource:
     def __init__(self, env: Any) -> None:
         self._adapter = _GymAdapter(env)
         self.shape = env.batch_size
-        self.helpers = gymnasium_envs.helpers_of(self._adapter.gym_env)
+        self.helpers = gymnasium_envs.extra_cores_used_by(self._adapter.gym_env)
 
     def step(self, inputs: Values, prefilled: Values) -> Values:
         adapter = self._adapter
@@ -89,7 +89,7 @@ class SerialSource:
     """The source for a `SerialEnv`. `make_source` builds the source of a sub-env."""
 
     def __init__(self, env: SerialEnv, make_source: Callable[[Any], Source]) -> None:
-        sub_envs = _upstream.members_of(env)
+        sub_envs = _upstream.sub_envs_of(env)
         self.shape = env.batch_size
         has_one_buffer = env._use_buffers and env._single_task  # `_single_task` means that the specs are all equal.
         if len(self.shape) > 1 or not is_stock(env) or not has_one_buffer:

@@ -20,7 +20,7 @@ from torchrl import envs
 from torchrl.envs import Transform
 
 from ..._transfer.paths import path_of
-from ..._transfer.tensors import NARROW, NUMPY_DTYPES
+from ..._transfer.tensors import NUMPY_DTYPES, WIDE_TO_NARROW
 from ..._transfer.users_code import is_stock, is_users
 from ..._transforms.casts import DeviceCast, KeyedDeviceCast, SafeDeviceCast
 from ..._transforms.norm import OUTLIER, ObservationNorm
@@ -60,7 +60,7 @@ _RECORDED_TYPES = (
 
 _KNOWN_TYPES = (*_RECORDED_TYPES, ObservationNorm, SafeDeviceCast, KeyedDeviceCast)
 _BASE_METHODS = dict(vars(Transform))  # This is a copy, so a later patch of `Transform` counts as an override.
-_NARROW_DTYPES = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROW.items()}
+_NARROW_DTYPES = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in WIDE_TO_NARROW.items()}
 
 
 class TransformedSource:
@@ -213,7 +213,7 @@ def _cast_stage(cast: DeviceCast, exposes_inputs: bool, copies_all: bool) -> Sta
     reread_keys: Container[NestedKey] = ()
     if simulator is not None:
         # Known code reads only the inputs that its specs declare, which are the keys of `dtypes`.
-        reread_keys = simulator.rereads if exposes_inputs else simulator.dtypes
+        reread_keys = simulator.reread_keys if exposes_inputs else simulator.input_dtypes
     astype = with_errstate(np.ndarray.astype, all="ignore", over="raise")
 
     def stage(inputs: Values, output: Values) -> Values:
@@ -221,7 +221,7 @@ def _cast_stage(cast: DeviceCast, exposes_inputs: bool, copies_all: bool) -> Sta
             if type(value) is np.ndarray and value.dtype in _NARROW_DTYPES:
                 if key in reread_keys:
                     reset_masks = {"_reset": as_leaf(inputs["_reset"])} if "_reset" in inputs else None
-                    cast.crossing.exact.keep(path_of(key), as_leaf(value.copy()), resets=reset_masks)
+                    cast.crossing.originals.keep(path_of(key), as_leaf(value.copy()), resets=reset_masks)
                 try:
                     output[key] = astype(value, _NARROW_DTYPES[value.dtype])
                 except FloatingPointError:  # The value overflows float32. The cast's own code warns the user of that.
@@ -238,8 +238,8 @@ def _cast_inverse(cast: DeviceCast, exposes_inputs: bool) -> Inverse | None:
     simulator = cast.crossing.simulator
     if simulator is None:
         return None
-    originals = cast.crossing.exact
-    wide_keys = {key for key, dtype in simulator.dtypes.items() if dtype in NARROW}
+    originals = cast.crossing.originals
+    wide_keys = {key for key, dtype in simulator.input_dtypes.items() if dtype in WIDE_TO_NARROW}
     if not wide_keys and not exposes_inputs:
         return None
 
@@ -250,7 +250,9 @@ def _cast_inverse(cast: DeviceCast, exposes_inputs: bool) -> Inverse | None:
             if key in wide_keys or originals.has(path):
                 tensor = originals.widened(path, as_leaf(inputs[key]))  # Unedited elements get their digits back.
                 inputs[key] = as_value(simulator.restore(path, tensor, outputs_too=False))  # To the spec's dtype.
-            elif key in simulator.inputs:  # Unknown code may edit an action or a state, which the batch mustn't show.
+            elif (
+                key in simulator.input_keys
+            ):  # Unknown code may edit an action or a state, which the batch mustn't show.
                 inputs[key] = copied(inputs[key])
         return inputs
 
