@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 BIN := .venv/bin
 ON_MPS := $(if $(filter Darwin,$(shell uname)),,tests/softmps/run)
 
-.PHONY: demo test quick rehearsal lint docs wheel sweep programs matrix soak bench
+.PHONY: demo test quick rehearsal lint api docs wheel sweep programs matrix soak bench
 
 demo: .venv/.package  ## Train the PPO tutorial's agent. ARGS="--frames 5000" passes options on.
 	$(BIN)/mps-transforms ppo $(ARGS)
@@ -23,6 +23,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: .venv/.package  ## Write docs/api.md from the docstrings.
+	$(BIN)/python tests/api_page.py
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict

@@ -43,21 +43,3 @@ validation:
 markdown_extensions:
   - toc:
       permalink: true
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            docstring_section_style: list
-            heading_level: 3
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
-
-watch: [mps_transforms]

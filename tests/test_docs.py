@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import api_page
 import pytest
 
+import mps_transforms
 from mps_transforms._cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -30,8 +32,8 @@ def case(page):
 def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    if page.name == "README.md":
-        assert main(["ppo", "--frames", "128"]) == 0  # It loads the checkpoint of a run.
+    if page.name in ("README.md", "api.md"):
+        assert main(["ppo", "--frames", "128"]) == 0  # These pages load the checkpoint of a run.
     namespace = {"__name__": "__main__"}
     for source in blocks(page):
         exec(compile(source, str(page), "exec"), namespace)
@@ -42,3 +44,9 @@ def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
 def test_no_python_block_is_fenced_in_a_way_that_escapes_the_run(page):
     fences = re.findall(r"^[ >]*(?:```+|~~~+) *py", page.read_text(encoding="utf-8"), re.MULTILINE | re.IGNORECASE)
     assert len(fences) == len(blocks(page))
+
+
+def test_the_api_page_is_current_and_has_an_example_for_each_public_name():
+    assert api_page.PAGE.read_text(encoding="utf-8") == api_page.page(), "Run `make api`."
+    assert set(api_page.NAMES) == set(mps_transforms.__all__)
+    assert len(blocks(api_page.PAGE)) == 1 + len(api_page.NAMES)

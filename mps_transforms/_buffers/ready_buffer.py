@@ -59,6 +59,11 @@ def ready_buffer(
 
     Returns:
         `buffer` itself, whose class is now a subclass of what it was.
+
+    Example:
+        buffer = ready_buffer(ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4))
+        buffer.extend(GymEnv("Pendulum-v1").rollout(10))
+        print(buffer.sample().device)  # mps:0
     """
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(

@@ -72,14 +72,20 @@ def make_collector(
         act_on: `"cpu"` moves the policy to the CPU for each batch, and refuses a policy that can't act there.
             `"device"` leaves the policy where it is, and moves its inputs at each step. By default the policy acts
             on the CPU if it can, and otherwise on the device, with one line in the log that says why.
-        lean: `None` takes the lean path where it can, which gives TorchRL's batch several times as fast. `True`
-            requires it, and `False` never takes it. `print(collector)` says which is taken, and why.
+        lean: The lean path is a faster loop than TorchRL's, which gives the same batch. `None` takes it where it can,
+            `True` requires it, and `False` never takes it. `print(collector)` says which loop is taken, and why.
         **collector_kwargs: Those of TorchRL's `Collector`. `num_collectors=n` runs workers, synchronously unless
             `sync=False`, and `backend="ray"` runs them on Ray. The batch arrives on `storing_device`, else on
             `device`, else on the env's device; with `replay_buffer=` it stays on the CPU.
 
     Returns:
         A subclass of TorchRL's single-process, multi-process or Ray collector.
+
+    Example:
+        env = mps_ready("Pendulum-v1")
+        policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"]).to(env.device)
+        for batch in make_collector(env, policy, frames_per_batch=10, total_frames=20):
+            print(batch.shape, batch.device)  # torch.Size([10]) mps:0
     """
     return build_collector(operator.call, env, policy, act_on=act_on, lean=lean, **collector_kwargs)
 

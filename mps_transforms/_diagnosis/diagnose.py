@@ -55,6 +55,10 @@ def diagnose(
         A report to print. `findings` lists the faults, each with `kind`, `where`, `cause`, `repair` and `error`, and
         `ok` is true if there are none. `path` names the loop that `make_collector` would use, `switch` says what
         `install()` would take over, and `advice` lists needless GPU synchronisations.
+
+    Example:
+        report = diagnose(GymEnv("Hopper-v5"))
+        print(report.ok)  # False, because the observations are float64.
     """
     if policy is not None and not callable(policy):
         raise TypeError(f"Expected a policy, got {policy!r}. Pass device= and replay_buffer= by name.")

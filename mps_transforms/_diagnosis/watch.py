@@ -134,10 +134,9 @@ def watch_transfers() -> Iterator[Transfers]:
     even where PyTorch avoids one.
 
     Example:
-        >>> with watch_transfers() as seen:
-        ...     loss = torch.ones(4).to("mps").sum().item()
-        >>> seen.uploads, seen.downloads, seen.waits
-        (1, 1, 2)
+        with watch_transfers() as seen:
+            loss = torch.ones(4).to("mps").sum().item()
+        print(seen.uploads, seen.downloads, seen.waits)  # 1 1 2
     """
     counter = _Counter()
     with observer.observing(counter):

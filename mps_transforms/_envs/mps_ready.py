@@ -84,7 +84,11 @@ def mps_ready(
             `ready_buffer(..., stats=env)` needs those values, to normalise each sample with the latest statistics.
 
     Returns:
-        A `TransformedEnv` that ends in the cast.
+        A `ReadyEnv`. That is a `TransformedEnv` with a cast, the transform that narrows the data and moves it.
+
+    Example:
+        env = mps_ready("Pendulum-v1", StepCounter(), normalize=True, stats_frames=100)
+        print(env.rollout(3)["observation"].device)  # mps:0
     """
     refuse_default_device()  # `torch.set_default_device` would put the simulator's tensors on the GPU.
     stats_frames = check_frames("stats_frames", stats_frames)

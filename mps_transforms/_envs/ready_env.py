@@ -39,7 +39,12 @@ from .stepping import CastEnv
 
 
 class ReadyEnv(CastEnv):
-    """The env that `mps_ready` returns; use that function to make one. `print(env)` shows its stack."""
+    """The env that `mps_ready` returns; use that function to make one. `print(env)` shows its transforms.
+
+    Example:
+        env = mps_ready("Pendulum-v1", num_envs=2)
+        print(env.map_simulators(lambda simulator: simulator.unwrapped.g))  # [10.0, 10.0]
+    """
 
     __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.
 

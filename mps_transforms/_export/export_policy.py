@@ -71,6 +71,11 @@ def export_policy(env: EnvBase, policy: Any) -> ExportedProgram:
     Raises:
         ValueError: The program would act differently than the policy does in the env, or the env has Gymnasium's
             `NormalizeObservation` wrapper. The message names the part at fault and the repair.
+
+    Example:
+        env = mps_ready("Pendulum-v1")
+        policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"]).to(env.device)
+        action = export_policy(env, policy).module()(observation=torch.zeros(3))
     """
     if not isinstance(env, EnvBase) or not callable(policy):
         raise TypeError("export_policy takes an env and then a policy: export_policy(env, policy).")

@@ -42,6 +42,10 @@ def load_policy(
     Returns:
         One env, which normalises with the statistics that the policy was trained on, and the policy. The policy always
         takes its likeliest action, and its weights need no gradient.
+
+    Example:
+        env, policy = load_policy("runs/ppo")  # After `mps-transforms ppo`.
+        print(env.rollout(100, policy)["next", "reward"].sum())
     """
     checkpoint = read_run(Path(path), env)
     return restore_env_and_policy(checkpoint, resolve_device(device))

@@ -36,6 +36,11 @@ def install(device: str | torch.device | None = None) -> Switch:
     Returns:
         A handle, whose `uninstall()` or `with` block undoes this call. If the hooks are in place already, this call
         adds only the rewriting that `device` asks for, and its handle undoes only that.
+
+    Example:
+        with install():
+            env = GymEnv("Hopper-v5", device="mps")  # Without install(), its float64 observations fail on mps.
+            print(env.reset()["observation"].dtype)  # torch.float32
     """
     if device is not None and str(device) not in ("mps", "mps:0"):
         raise ValueError(f"The device can only be 'mps', not {device!r}. Leave it out to keep the program's choice.")

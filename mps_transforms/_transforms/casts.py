@@ -211,10 +211,16 @@ class SafeDeviceCast(DeviceCast):
     """Narrow float64 and complex128 to float32 and complex64, then move everything to `device`.
 
     In an env, the simulator gets actions and state back on its own device and in its own dtype. In a replay buffer,
-    samples are moved, and what is written is downloaded to the CPU.
+    samples are moved, and what is written is downloaded to the CPU. The cast also works as a collector's `postproc`,
+    and when it is called on a tensordict. Integers, booleans and non-tensor entries keep their type. The cast warns,
+    once for each key, if narrowing makes a finite value infinite.
 
     Args:
         device: Where the data goes. `None` means `mps`, else `cuda`, else the CPU.
+
+    Example:
+        env = TransformedEnv(GymEnv("Hopper-v5"), SafeDeviceCast("mps"))
+        print(env.reset()["observation"].dtype)  # torch.float32
     """
 
     __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.
@@ -227,11 +233,16 @@ class SafeDeviceCast(DeviceCast):
 
 
 class KeyedDeviceCast(DeviceCast):
-    """Narrow everything, move only `keys` to `device`, and bring the action back.
+    """Narrow every entry as `SafeDeviceCast` does, but move only `keys` to `device`. Actions go back to the simulator.
 
     Args:
         device: Where the policy is. `None` means `mps`, else `cuda`, else the CPU.
-        keys: The policy's inputs. A key that names a group moves all of it.
+        keys: The policy's inputs. Keys can be nested, and a key that names a group moves the whole group.
+
+    Example:
+        env = TransformedEnv(GymEnv("Hopper-v5"), KeyedDeviceCast("mps", ["observation"]))
+        data = env.reset()
+        print(data["observation"].device, data["done"].device)  # mps:0 cpu
     """
 
     __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.

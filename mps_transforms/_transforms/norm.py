@@ -54,6 +54,11 @@ class ObservationNorm(envs.ObservationNorm):
         running: Count every frame that the env gives, and update the statistics after each batch or rollout. Under
             TorchRL's own collectors, which don't show where a batch ends, they are updated every 1,000 frames. No frame
             is counted after `freeze()` or `env.eval()`. A given `loc` and `scale` serve only until the first update.
+
+    Example:
+        norm = ObservationNorm(in_keys=["observation"], standard_normal=True)
+        env = TransformedEnv(GymEnv("Hopper-v5"), norm).append_transform(SafeDeviceCast("mps"))
+        norm.init_stats(100)
     """
 
     __module__ = "mps_transforms"  # Pickles then name the public class, and survive a move of this file.
