@@ -85,8 +85,8 @@ class ActingEnv(ReadyEnv):
         before_cast, after_cast = split_at_cast(self.user_env)
         # If the user's env calls an overridden `step` or `reset` of its simulator, this env must call it too.
         self.transform.enters_publicly = calls_public_step(self.user_env)
-        # `unwrap` stops at a wrapper whose stepping is overridden. So its result changes when the user patches a
-        # method such as `step` on their env, or removes that patch.
+        # `unwrap` splits an env into its simulator and transforms, but treats a wrapper with an overridden `step` as
+        # the simulator. So the simulator changes when the user patches such a method on their env, or removes a patch.
         simulator, _ = unwrap(self.user_env)
         if simulator is not self.base_env:
             self._shared_transforms = None
@@ -113,9 +113,9 @@ class ActingEnv(ReadyEnv):
             _upstream.set_direct_container(transform, self.transform)
 
     def detach_transforms(self) -> None:
-        """Undo `attach_transforms`, or as much of it as has taken place."""
-        for transform, holder in self._original_containers:
-            _upstream.set_direct_container(transform, holder)
+        """Undo `attach_transforms`, even if Ctrl-C has interrupted it."""
+        for transform, container in self._original_containers:
+            _upstream.set_direct_container(transform, container)
         self._original_containers.clear()
 
     def append_transform(self, transform: Any) -> Self:

@@ -23,10 +23,10 @@ from .._transfer.devices import resolve_device
 DEVICE_ARGUMENTS = ("storing_device", "device", "env_device", "policy_device")
 """The arguments that name a device. In TorchRL, the first that is given decides the batch's device."""
 
-# These would replace our own way of sending weights to workers. They are refused, unless they ask for nothing new.
+# These would replace our own way of sending weights to workers, so any value but the `_HARMLESS_VALUES` is refused.
 _WEIGHT_SYNC_OPTIONS = ("weight_sync_schemes", "weight_updater", "collector_class")
 _HARMLESS_VALUES: tuple[Any, ...] = ({}, Collector, "single")  # No schemes, and TorchRL's two names for its default.
-# Whatever these say, every batch has memory of its own and is complete, and a worker builds its env once.
+# These are dropped: we always give a batch its own memory, finish its transfer, and build a worker's env once.
 _IGNORED_OPTIONS = ("return_same_td", "no_cuda_sync", "use_env_creator")
 _RAY_ONLY = (
     "collector_kwargs",
@@ -151,7 +151,7 @@ def pop_policies(kwargs: dict[str, Any], policy: Any, count: int) -> list[Any]:
 def pop_env_functions(kwargs: dict[str, Any], env: Any, count: int) -> list[Callable[[], Any] | None]:
     """Return the function that makes each worker's env, with `create_env_kwargs` bound, or `None` if there is none.
 
-    Workers with the same function and the same arguments get the same object, so that `is` can tell.
+    Workers with the same function and arguments get the same object, so callers can compare functions with `is`.
     """
     kwargs_by_worker = per_worker("create_env_kwargs", kwargs.pop("create_env_kwargs", None), count)
     functions: list[Callable[[], Any] | None] = []

@@ -21,7 +21,7 @@ from .._transfer.tensors import move_and_convert
 from .acting_env import ActingEnv
 
 END = object()
-"""Stands for the end of the batches. `None` can't, since a collector that fills a replay buffer yields that."""
+"""Marks the end of the batches. It isn't `None`, which a collector that fills a replay buffer yields for each batch."""
 
 
 class CurrentCollector(BaseCollector):
@@ -35,7 +35,7 @@ class CurrentCollector(BaseCollector):
         raise NotImplementedError
 
     def _envs(self) -> list[ActingEnv]:
-        """List the envs, in the same way as `_policies`."""
+        """List this process's env for each worker, wrapped in an `ActingEnv`. With no workers, list the one env."""
         raise NotImplementedError
 
     def _counters(self) -> dict[str, Any]:
@@ -102,7 +102,8 @@ class CurrentCollector(BaseCollector):
     def _new_iterator(self) -> Iterator[TensorDictBase | None]:
         """Choose an iterator as TorchRL's `__iter__` does. That method would also shut the collector down on errors."""
         self._iteration_started = True
-        workers_write_trajectories = getattr(self, "_trajectory_writes_in_workers", False)  # Only processes have it.
+        # TorchRL sets this flag only on collectors with worker processes.
+        workers_write_trajectories = getattr(self, "_trajectory_writes_in_workers", False)
         writes_trajectories = self.replay_write_mode == "trajectory" and not workers_write_trajectories
         if writes_trajectories or self.trajs_per_batch:
             return self._iter_by_trajectories()
@@ -148,7 +149,7 @@ class CurrentCollector(BaseCollector):
         self._publish()
 
     def _worker_indices(self, worker_ids: Any) -> list[int]:
-        """Turn TorchRL's `worker_ids` into a list. It may name devices, and all workers are on the same one."""
+        """Turn TorchRL's `worker_ids` into a list. A device among them selects all workers, since they share one."""
         all_workers = list(range(len(self._policies())))
         ids = list(worker_ids) if isinstance(worker_ids, list | tuple | set | range) else [worker_ids]
         if worker_ids is None or any(isinstance(each, torch.device) for each in ids):
@@ -197,11 +198,11 @@ class CurrentCollector(BaseCollector):
         for worker, key, module in self._stateful_modules():
             section = state if worker == 0 else state.setdefault(f"worker{worker}", {})
             section[key] = module.state_dict()
-        return copy_to_cpu(state)  # A copy on the CPU.
+        return copy_to_cpu(state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load weights into the policy, statistics into the env, and the counters."""
-        state = copy_to_cpu(dict(state_dict))  # A copy on the CPU.
+        state = copy_to_cpu(dict(state_dict))
         to_load = []  # Filled first, so that a missing key raises before anything has changed.
         for worker, key, module in self._stateful_modules():
             section = state.get(f"worker{worker}", {})
@@ -225,7 +226,7 @@ class CurrentCollector(BaseCollector):
 
     def __del__(self) -> None:
         try:
-            self.shutdown(close_env=False)  # The user may go on using the env, as with a new collector.
+            self.shutdown(close_env=False)  # The user may still need the env, for example for a new collector.
         except Exception:  # Not `contextlib.suppress`: while Python exits, that module may be gone already.
             return
 
@@ -277,9 +278,7 @@ def _copy_weights(weights: TensorDictBase, model: nn.Module) -> None:
             )
     for key, source in copy_to_cpu(sources).items():  # This downloads all of them with one GPU synchronisation.
         target = targets[key]
-        target.data.copy_(
-            move_and_convert(source, target.dtype, target.device)
-        )  # `move_and_convert` is a `to` that is safe on `mps`.
+        target.data.copy_(move_and_convert(source, target.dtype, target.device))
 
 
 def _invalidate_caches(model: Any) -> None:

@@ -59,7 +59,7 @@ def check_batch_size(env: EnvBase, policy: Any, frames: int) -> None:
     specs = [(spec, num_envs) for spec in (*env.output_spec.values(), *env.input_spec.values())]
     policy_spec = getattr(policy, "spec", None)
     if isinstance(policy_spec, Composite):
-        specs.append((policy_spec, policy_spec.shape.numel()))
+        specs.append((policy_spec, policy_spec.shape.numel()))  # It may lack the env's batch dimensions.
     for spec, frames_in_spec in specs:
         for path, leaf in spec_leaves(spec):
             if isinstance(leaf, NonTensor) or -1 in leaf.shape:  # Its size isn't known in advance.

@@ -47,11 +47,11 @@ _PARENT_POLL_SECONDS = 0.5
 class Update(NamedTuple):
     """The state of the parent, as far as a worker needs it. A worker may skip updates, so each is complete."""
 
-    policy: bytes  # The policy, packed together with the parent's copies of the action spec. The policy may use one.
+    policy: bytes  # The policy, pickled with the parent's copies of the action spec, since it may refer to a copy.
     transforms: PickledValues  # The values that the user has changed in the env's transforms.
     wrapper_stats: WrapperStats  # The statistics of Gymnasium's normalising wrappers.
     policy_versions: list[int]  # For each worker, the number of calls of `update_policy_weights_`.
-    state_loads: int  # How often the parent has loaded its counters, which include the next free trajectory id.
+    state_loads: int  # How often the parent has loaded a state. Each load may rewind the next free trajectory id.
 
 
 @dataclass
@@ -64,7 +64,7 @@ class WorkerSettings:
     seed: int
     keeps_own_seed: bool  # Whether an env that its function has seeded keeps that seed, and ignores `seed`.
     update_file: Path | None  # `None` on Ray.
-    lean: bool | None  # The argument of `make_collector`.
+    lean: bool | None  # `True` requires this package's faster rollout loop, `False` forbids it, `None` allows it.
 
     def __call__(self) -> WorkerSettings:
         return self
@@ -141,13 +141,13 @@ class WorkerCollector(LocalCollector):
 
     def apply_update(self, update: Update) -> None:
         """Take over the parent's policy, and what has changed in the parent's transforms."""
-        # All copies of the action spec are kept to one mask and one pair of bounds: those that were written last.
+        # The env's wrappers and the policy each have a copy of the action spec. `sync` gives all the copies the action
+        # mask and the bounds that were most recently written to any of them.
         synced_specs = synced_specs_of(self._acting_env)
         synced_specs.sync()
         policy, parents_specs = self._policy_receiver.unpack(update.policy)
         synced_specs.add_copies(parents_specs)
-        # The parent's masks belong to an episode of the parent's env. So whatever this worker's
-        # env has written takes precedence over them.
+        # The parent's masks belong to an episode of the parent's env, so this worker's own masks take precedence.
         synced_specs.sync(low_priority_ids={id(spec) for _, spec in parents_specs})
         if policy is not None:  # Otherwise the actions are random.
             self.policy = policy
@@ -176,14 +176,14 @@ class WorkerCollector(LocalCollector):
                     write_atomically(reply_file, getattr(self, method)(*arguments))
 
     def count_simulators(self) -> bytes:
-        """Return the number of single envs, or *simulators*, in this worker, as a reply: a pickled result or error."""
+        """Count this worker's *simulators*, the single envs beneath its transforms. Pickle the count, or any error."""
         return pack_reply(mapping.count_simulators, self._acting_env)
 
     def map_own_simulators(self, request: bytes) -> bytes:
         """Call the function that the user gave to the parent's `map_simulators` on each simulator of this worker."""
 
         def run() -> list[Any]:
-            _command, (function, arguments) = pickle.loads(request)
+            _command, (function, arguments) = pickle.loads(request)  # The command is always "map".
             return mapping.map_simulators(self._acting_env, function, arguments)
 
         return pack_reply(run)

@@ -210,7 +210,7 @@ class LocalCollector(CurrentCollector, Collector):
         if self._get_thread_policy is not None:
             return self._get_thread_policy()
         # A thread that TorchRL has started, as for `start()` or an `Evaluator`, may not use the GPU, and so can't
-        # offload. TorchRL doesn't mark its threads, so `background_job` recognises them by their call stack.
+        # offload.
         if _upstream.background_job():
             return self.policy
         # The env's wrappers and the policy each have a copy of the action spec. Give all the latest mask and bounds.
@@ -226,7 +226,7 @@ class LocalCollector(CurrentCollector, Collector):
     def _restore_policy(self) -> None:
         """Move the policy back to its device, and pass on what the batch has written to any copy of the action spec."""
         synced_specs = self._acting_env.transform.cast.synced_specs
-        synced_specs.sync(on_device=False)  # The copies on the CPU, which include the policy's until it is restored.
+        synced_specs.sync(on_device=False)  # Sync the CPU copies first, while the policy's copy is still among them.
         if self._offload is not None:
             with self._weight_update_lock:
                 self._offload.restore()
@@ -239,7 +239,7 @@ class LocalCollector(CurrentCollector, Collector):
         self.policy_weights = TensorDict.from_module(policy).data if isinstance(policy, nn.Module) else TensorDict()
 
     def _pause_statistics(self) -> None:
-        """Keep running normalisation statistics fixed during the batch. They take in its frames afterwards."""
+        """Keep running normalisation statistics fixed during the batch. Its frames are merged in afterwards."""
         transforms = list(self._acting_env.transform)
         self._undo_steps.append(functools.partial(running.resume, transforms))
         running.pause(transforms)
@@ -283,13 +283,13 @@ class LocalCollector(CurrentCollector, Collector):
                 return lean_plan.policy(inputs)
 
         # `BatchWriter` stacks the frames into a batch, within TorchRL's preallocated tensordict if there is one.
-        columns = BatchWriter(self.env.batch_size, self._final_rollout if self._use_buffers else None)
+        writer = BatchWriter(self.env.batch_size, self._final_rollout if self._use_buffers else None)
         first_inputs = to_values(leaves_of(self._carrier))
         new_trajectory_ids = loop.trajectory_id_allocator(self._traj_pool.lock, self._traj_pool._traj_id)
         with set_exploration_type(self.exploration_type):
-            next_inputs = loop.run(lean_plan.env, first_inputs, self.frames_per_batch, act, new_trajectory_ids, columns)
+            next_inputs = loop.run(lean_plan.env, first_inputs, self.frames_per_batch, act, new_trajectory_ids, writer)
         self._carrier = tensordict_of(to_leaves(next_inputs), self.env.batch_size)
-        batch = columns.write()
+        batch = writer.write()
         self._record_stepped_frames(batch.numel())
         if self.replay_buffer is None:
             batch = batch.refine_names(..., "time")
@@ -303,7 +303,7 @@ class LocalCollector(CurrentCollector, Collector):
         torch.set_num_threads(min(threads, free_cores))
 
     def start(self) -> None:
-        """Fill the replay buffer from a thread. A policy on the device reaches it by `update_policy_weights_()`."""
+        """Fill the replay buffer from a thread. `update_policy_weights_()` refreshes its CPU copy of a GPU policy."""
         if self._thread_copy is None and self.replay_buffer is not None and not self._background_uses_device():
             if needs_a_copy(self.policy):
                 self._thread_copy = ThreadCopy(self._acting_env)
@@ -384,7 +384,7 @@ def counts_steps(env: EnvBase) -> bool:
 
 
 def _limit_episodes(env: ActingEnv, max_frames: int | None) -> None:
-    """Apply `max_frames_per_traj`. TorchRL would wrap `env` instead, and so count after the move to the GPU."""
+    """Apply `max_frames_per_traj`. TorchRL's own wrapper would count on the GPU, after `env` has moved the data."""
     if max_frames is not None and max_frames > 0:
         if counts_steps(env):
             raise ValueError("The env already counts steps. Use StepCounter(max_steps=n), not max_frames_per_traj.")

@@ -79,7 +79,7 @@ def _code_reaches(device: torch.device, policy: Any, inventory: _Inventory) -> b
 
 
 def _is_unread_setting(visit: Visit, words: set[str]) -> bool:
-    """Tell whether `visit` is of a device's name that is stored under an attribute or a key which `words` lacks."""
+    """Tell whether `visit` found a device name under an attribute or key that isn't among the code's `words`."""
     if not isinstance(visit.value, str | torch.device) or visit.parent is None:
         return False
     if isinstance(visit.parent.value, FunctionType):  # It is a variable that the function reads.
@@ -92,7 +92,7 @@ def _cannot_be_moved(visit: Visit, device: torch.device) -> bool:
     """Tell whether a part of a policy ties the policy to `device` in a way that an offload can't undo."""
     value = visit.value
     if isinstance(value, Tensor):
-        return is_on_device(value) and not is_dense(value.data)
+        return is_on_device(value) and not is_dense(value.data)  # Such as a sparse, nested or quantised tensor.
     if isinstance(value, MethodType):  # As in `policy=env.rand_action`.
         return isinstance(value.__self__, EnvBase) and _is_on(value.__self__, device)
     # An offload rewrites a `torch.device` in an attribute or a dict, but not in a tuple or a list.
@@ -141,7 +141,7 @@ class Offload:
         self._restoration = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copied or pickled collector starts with an empty cache."""
+        """Leave out the cached inventory, which identifies objects by id, from a copy or a pickle."""
         return type(self), ()
 
 
@@ -149,11 +149,11 @@ class _Inventory:
     """Everything that a policy contains while it is on its device.
 
     Attributes:
-        visits: The result of walking the policy.
+        visits: A `Visit` for each object that the policy leads to: its `value`, and its `name` in its `parent`.
         ids: The id of each object in the policy.
         all_tensors: Its tensors on any device, the CPU included.
         tensors: The tensors that an offload moves.
-        containers: Its modules, dicts, lists and other containers, as `_objects/contents.py` defines them.
+        containers: Its modules, dicts, lists and other objects with attributes or items that can be reassigned.
         entries: By the id of each container, its attributes and items.
         rewritten: The containers that mention the device, each with entries that mention the CPU instead.
         device: The policy's device, or `None` if it is on the CPU already.
@@ -180,7 +180,7 @@ class _Inventory:
             if names or isinstance(container, TensorDictBase):  # Rewriting a tensordict's entries clears its cache.
                 self.rewritten.append((container, entries | {name: _same_kind(CPU, entries[name]) for name in names}))
 
-        self._watch = Watch()
+        self._watch = Watch()  # Notices a reassigned attribute or item, and a tensor that has changed its device.
         self._watch.add_objects(self.containers)
         all_tensors = self.all_tensors
         self._watch.add_reading(lambda: [tensor.device for tensor in all_tensors])
@@ -189,7 +189,7 @@ class _Inventory:
         return policy is self._policy and self._watch.is_unchanged()
 
     def reason_to_refuse(self) -> str | None:
-        """Say why offloading the policy would go wrong, possibly in silence."""
+        """Say why an offload would break the policy, perhaps with no error. Return `None` if it wouldn't."""
         if self._is_compiled:
             return "it has a module that is compiled or scripted for the device"
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -213,7 +213,7 @@ class _Restoration:
 
 
 class _Offloaded:
-    """One stay of a policy on the CPU. Making this object downloads the policy's tensors, and changes nothing."""
+    """The state of one offload. The constructor downloads the policy's tensors, but leaves the policy unchanged."""
 
     def __init__(self, inventory: _Inventory) -> None:
         self._inventory = inventory
@@ -225,7 +225,7 @@ class _Offloaded:
             for storage, values in zip(device_storages, downloads, strict=True)
         }
         self._device_storage_of = {on_cpu: storage for storage, on_cpu in self._cpu_storage_of.items()}
-        self._downloaded = dict(zip(device_storages, downloads, strict=True))  # To find what acting writes.
+        self._downloaded = dict(zip(device_storages, downloads, strict=True))  # To detect writes on the CPU.
         self._watch: Watch | None = None
 
     def point_at_the_cpu(self) -> None:
@@ -278,7 +278,7 @@ class _Offloaded:
         """
         cpu_entries = {id(container): entries for container, entries in self._inventory.rewritten}
         to_upload = []  # Each item is a dict of entries, and the name of the entry to upload.
-        staying = []
+        staying = []  # The newly assigned values that stay on the CPU.
         for container in containers:
             original = self._inventory.entries[id(container)]
             offloaded = cpu_entries.get(id(container), original)
@@ -307,8 +307,8 @@ class _Offloaded:
             return False
         original = self._inventory.entries[id(container)]
         replaced = original.get(name)
-        had_a_placement = _names_the_cpu(replaced, name) or contents.leads_to(replaced, torch.is_tensor)
-        if had_a_placement and not self._has_device_parts(replaced):  # The user keeps this entry on the CPU.
+        had_a_device = _names_the_cpu(replaced, name) or contents.leads_to(replaced, torch.is_tensor)
+        if had_a_device and not self._has_device_parts(replaced):  # The user keeps this entry on the CPU.
             return False
         return self._is_module_or_its_table(container) or self._has_device_parts(original)
 
@@ -323,6 +323,7 @@ class _Offloaded:
         return False
 
     def _is_module_or_its_table(self, container: Any) -> bool:
+        """Tell whether `container` is a module, or a module's `_parameters`, `_buffers` or `_modules`."""
         modules = [value for value in self._inventory.containers if isinstance(value, nn.Module)]
         tables = [vars(module).get(name) for module in modules for name in contents.MODULE_TABLES]
         return any(container is each for each in (*modules, *tables))

@@ -72,7 +72,7 @@ class RayWorkers(WorkersCollector, RayCollector):
             yield batch
 
     def update_policy_weights_(self, policy_or_weights: Any = None, *, worker_ids: Any = None, **named: Any) -> None:
-        """Do as the base class does, unless this is TorchRL's asynchronous loop saying that one worker is idle."""
+        """Load any given weights. TorchRL's asynchronous loop calls this with only the id of a newly idle worker."""
         has_weights = policy_or_weights is not None or bool(named)
         if not self._idle_workers and isinstance(worker_ids, int) and not has_weights:
             self._sync_worker(worker_ids)
@@ -164,7 +164,7 @@ def local_ray(workers: int) -> Iterator[dict[str, Any]]:
     """Yield arguments with which `ray.init`, within the block, starts a Ray that contacts nothing but loopback."""
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with mock.patch.dict(os.environ, variables), ray_on_loopback():
-        # Each worker asks for a CPU, so there must be enough. Given a count of TPUs, Ray doesn't ask a cloud for one.
+        # Each worker asks for a CPU, so there must be enough. Setting "TPU" stops Ray querying cloud metadata.
         cpus = max(workers, os.cpu_count() or 1)
         yield {"address": "local", "include_dashboard": False, "num_cpus": cpus, "resources": {"TPU": 0}}
 

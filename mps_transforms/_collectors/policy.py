@@ -1,4 +1,4 @@
-"""What collectors need to know and do about a policy: its output keys, its lazy layers, its errors, and its default."""
+"""Collectors' helpers for a policy: list its output keys, initialise lazy layers, explain errors, act at random."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class RandomActor(RandomPolicy):
 
 
 def output_keys(policy: Any) -> set[NestedKey]:
-    """Return the keys that `policy` writes. All submodules are asked: `append` doesn't update a sequence's keys."""
+    """Return the keys that `policy` writes. Ask all submodules: a sequence's `out_keys` miss appended ones."""
     keys: set[NestedKey] = set()
     if isinstance(policy, nn.Module):
         for module in policy.modules():

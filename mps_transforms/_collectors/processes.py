@@ -46,7 +46,7 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
         self._temporary_folder = tempfile.TemporaryDirectory(prefix="mps-transforms-")
         self._folder = Path(self._temporary_folder.name)
         self._message_number = 0
-        # Without this, Python would wait for the workers for ever when it exits.
+        # Shut down at exit, or Python would wait for the workers for ever.
         self._at_exit = functools.partial(_shut_down_at_exit, weakref.ref(self))
         atexit.register(self._at_exit)
         super().__init__(sources, **kwargs)
@@ -164,7 +164,7 @@ class _ProcessCollector(WorkersCollector, MultiCollector):
             MultiCollector.increment_version(self)
 
     def _counters(self) -> dict[str, Any]:
-        # TorchRL's `state_dict` would ask the workers, and would take the id pool's lock, which a dead worker may hold.
+        # TorchRL's `state_dict` would ask the workers, and take the trajectory ids' lock, which a dead worker may hold.
         id_pool = {"traj_id": self._traj_pool._traj_id.clone()}
         return super()._counters() | {"frames": int(self._frames), "iter": self._iter, "traj_pool": id_pool}
 

@@ -46,8 +46,8 @@ class EnvRecipe(CloudpickleWrapper):
     def of(cls, env: EnvBase, function: Callable[[], Any] | None, keeps_torchrls_spaces: bool) -> EnvRecipe:
         """Return a recipe that calls `function` or, if that is `None`, copies `env`.
 
-        `keeps_torchrls_spaces` is the parent's value of the context variable `keeps_stock_spaces`. While that is true,
-        TorchRL's reading of Gymnasium's discrete spaces isn't corrected, and a worker must agree with its parent.
+        `keeps_torchrls_spaces` is the parent's value of the context variable `keeps_stock_spaces`, which the worker
+        must match. If true, it turns off our fix for Gymnasium's discrete spaces that don't start at 0.
         """
         name_in_errors = "env's stack" if function is None else "env function"
         contents = (function or _copy_function(env), keeps_torchrls_spaces)
@@ -100,7 +100,7 @@ def _copy_function(env: EnvBase) -> Callable[[], EnvBase]:
 
 def _pickle_simulator(env: EnvBase, simulator: EnvBase) -> bytes:
     """Pickle `simulator`, or else a function or a Gymnasium id that makes it. `make_env` accepts all three."""
-    is_rebuilt = isinstance(simulator, BatchedEnvBase | BatchEnv)  # A batch may own processes, so it isn't pickled.
+    is_rebuilt = isinstance(simulator, BatchedEnvBase | BatchEnv)  # Batched envs may own processes: don't pickle them.
     try:
         pickled = dumps(batch_recipe(simulator) if is_rebuilt else simulator, "simulator")
     except ValueError:  # It can't be pickled. `mps_ready` has kept the id or the function that it was given, if any.

@@ -5,7 +5,7 @@ parent, and keeps all others, such as its own counters. After a batch, it sends 
 normalisers have seen, and the parent merges those into the user's normalisers.
 
 There are three kinds of running normaliser: this package's `ObservationNorm`, TorchRL's `VecNormV2`, and Gymnasium's
-`NormalizeObservation` and `NormalizeReward`. The last two are no transforms, and are called the *wrappers* here.
+`NormalizeObservation` and `NormalizeReward`. The last two aren't transforms, and are called the *wrappers* here.
 """
 
 from __future__ import annotations
@@ -135,7 +135,7 @@ class ParentTransforms:
                         _merge_frames(transforms[transform_id], frames)
                 if report.wrappers is not None:
                     self._merge_wrapper_stats(worker, report.wrappers)
-        running.resume(list(transforms.values()))  # Each `ObservationNorm` applies its pending frames.
+        running.resume(list(transforms.values()))  # Each `ObservationNorm` now merges the frames that it has queued.
 
     def _is_updated_by_workers(self, transform: Transform) -> bool:
         return self._shares_memory and _has_shared_tensor(learnt_state(transform))
@@ -176,7 +176,7 @@ class WorkerTransforms:
         self._loaded_changes = changes
 
     def _load(self, values: PickledValues) -> None:
-        self._queue_report()  # First, because loading may overwrite the evidence of frames that aren't reported yet.
+        self._queue_report()  # First, because loading may overwrite the statistics of frames that aren't reported yet.
         states: dict[Transform, dict[str, Any]] = collections.defaultdict(dict)
         for key, pickled in values.items():
             transform = self._transforms.get(key.transform)
@@ -226,13 +226,13 @@ class _VecNormStats(NamedTuple):
 
 
 class _FrameTracker:
-    """Summarises the frames that one transform in a worker sees. For a transform that is no normaliser, it is idle."""
+    """Summarises the frames that one transform in a worker sees. It does nothing unless that is a normaliser."""
 
     def __init__(self, transform: Transform) -> None:
         self._transform = transform
         if isinstance(transform, ObservationNorm):
             transform.stop_sharing()  # A copy of a normaliser that reads another's statistics must get its own.
-            transform.stats.is_in_worker = True  # New frames then stay in `pending`, and don't change the statistics.
+            transform.stats.is_in_worker = True  # New frames then only accumulate in `pending`, for the parent.
             transform.stats.pending.take()  # Discard the frames that were copied from the parent, which has them too.
         self.restart()
 

@@ -4,8 +4,8 @@ The user's policy and env stay in the parent, and each worker has CPU copies of 
 *publishes* an `Update`, with the policy and any changes to the env's transforms. After a batch it merges the workers'
 `Report`s, of the frames that their normalisers have seen, into the user's env.
 
-Workers are disposable. An exception during a batch ends them, and so does a change to the layout of a batch. The env
-stays open, and the next batch starts new workers.
+Workers are disposable. An exception during a batch ends them, and so does a change to the policy's output keys or to
+the list of transforms. The env stays open, and the next batch starts new workers.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class WorkersCollector(CurrentCollector):
         if lean:
             require_lean_path(self._plan())
         self.policy = sources[0].policy
-        # Workers must read Gymnasium's spaces as the parent does now, even if they are started again later.
+        # Whether to skip our fix for `Discrete` spaces that don't start at 0. Read now, so restarted workers agree.
         self._keeps_torchrls_spaces = keeps_stock_spaces.get()
 
         self._function_of_env: dict[ActingEnv, Any] = {}  # The function that has made each of the parent's envs.
@@ -174,8 +174,8 @@ class WorkersCollector(CurrentCollector):
         for group, sender in self._policy_senders.items():
             policy = policies[group]
             env = self._sources[group].env
-            # The policy may use one of the env's copies of the action spec. Give all copies the latest mask and
-            # bounds, and pack them with the policy, so that the worker can go on syncing the one that the policy uses.
+            # Each wrapper of the env has a copy of the action spec, and the policy may use one. Give all copies the
+            # latest action mask and bounds. Pack them with the policy, so the worker can keep the policy's in sync.
             synced_specs = synced_specs_of(env.user_env)
             synced_specs.add_random_policy(policy, env.user_env)
             synced_specs.sync()
@@ -208,10 +208,10 @@ class WorkersCollector(CurrentCollector):
             WorkerSettings(
                 first_update=updates[group],
                 statistics=statistics[source.env],
-                # An env from another function than the parent's may be meant to have other statistics.
+                # A worker whose env function differs from the parent's keeps any statistics that its function sets.
                 overwrites_statistics=source.env_function is self._function_of_env[source.env],
                 seed=seed,
-                # With the seed that its function sets, a replacement would repeat the episodes of the first worker.
+                # If a restarted worker kept the seed that its env function sets, it would repeat its earlier episodes.
                 keeps_own_seed=is_first and source.env_function is not None,
                 update_file=self._update_file_of(group),
                 lean=self._lean,
@@ -252,7 +252,7 @@ class WorkersCollector(CurrentCollector):
         self._options.update(pre_collect_hook=self.pre_collect_hook, post_collect_hook=self.post_collect_hook)
         self._has_lost_edits = self._has_edited_simulators
         for transforms in self._transforms_of_env.values():
-            transforms.invalidate_wrapper_stats()  # Gymnasium's normalising wrappers then go on from the parent's.
+            transforms.invalidate_wrapper_stats()  # New workers' Gymnasium normalisers then get the parent's values.
         try:
             self._launch()
         finally:
@@ -261,7 +261,7 @@ class WorkersCollector(CurrentCollector):
             self._load_counters(counters)
 
     def _batch_layout(self) -> tuple[list[Any], list[Any]]:
-        """Return what decides the keys of a batch. Workers write batches into shared memory, whose keys are fixed."""
+        """Return what decides a batch's keys, its *layout*. Workers write into shared memory, whose keys are fixed."""
         policy_outputs = [output_keys(policy) for policy in self._policies()]
         transforms = [split_at_cast(env.user_env) for env in self._transforms_of_env]
         return policy_outputs, transforms

@@ -120,6 +120,7 @@ def _refuse_running_statistics(env: Any, backend: str) -> None:
     """Raise if `env` normalises with statistics that training updates. Its copy in another process would go stale."""
     for visit in walk_into_envs(env):  # This visits every object that `env`, or a factory's closure, leads to.
         part = visit.value
+        # `counting_process` is the id of the process that updates the statistics, or `None` if they are fixed.
         is_being_updated = isinstance(part, RunningStats) and part.counting_process is not None
         # `mps_ready(..., stats=training_env)` sets `is_read_only` on a `VecNormV2` that shares that env's statistics.
         shares_statistics = isinstance(part, VecNormV2) and getattr(part, "is_read_only", False)

@@ -32,7 +32,6 @@ _ids_being_built: list[int] = []  # The `id` of each buffer whose `_init` is run
 
 
 def hooks() -> Iterator[Hook]:
-    """Yield the hooks. `overriding(cls, name)` lists the classes, from `cls` down, in which TorchRL defines `name`."""
     for name in (*WRITES, "update_tensordict_priority"):
         for cls in classes_defining(ReplayBuffer, name):
             yield Hook(cls, name, functools.partial(_write, name))
@@ -44,7 +43,7 @@ def hooks() -> Iterator[Hook]:
 
 
 def prepare_for_collector(buffer: Any, device: torch.device) -> None:
-    """Prepare `buffer` for one of this package's collectors, which writes CPU frames in place of frames on `device`."""
+    """Prepare `buffer` for one of this package's collectors, which writes CPU frames where TorchRL's uses `device`."""
     if not is_local(buffer):  # It lives in another process.
         return
     write = Write(buffer, method="collector", comes_from_mps=is_mps(device))
@@ -105,7 +104,7 @@ def _sample(stock: Callable[..., Any], buffer: Any, *args: Any, **kwargs: Any) -
         if is_mps(accelerator_of(data)):
             log.report_takeover("replay buffer", buffer, Reason.PREFETCH)
             sample_path = make_ready(buffer)
-            sample_path.early = 0  # This is the number of transforms that the prefetching threads may run.
+            sample_path.early = 0  # Let the prefetching threads run none of the transforms.
     return result
 
 

@@ -73,7 +73,7 @@ def _init_collector(stock: Callable[..., None], collector: Any, *args: Any, **kw
     is_unsupported = len(args) > len(_POSITIONAL_PARAMETERS) or torch.get_default_device() != CPU
     if is_ours or is_unsupported or not asks_for_mps(options):
         return stock(collector, *args, **kwargs)
-    if isinstance(collector, Collector):  # A subclass that the user wrote stays stock, so TorchRL moves its env.
+    if isinstance(collector, Collector):  # A user's subclass is never taken over, so leave its env for TorchRL to move.
         _call_factories(options, move_env=not is_users(type(collector)))
     reason = reason_for(Call(type(collector), args=(), options=options))
     if reason is not None:
@@ -129,9 +129,7 @@ def _take_over(collector: Any, options: dict[str, Any]) -> None:
     options |= _where_to_act(policy, sources) if is_single_process else {"act_on": "cpu"}
     buffer = options.get("replay_buffer")
     if buffer is not None:
-        prepare_for_collector(
-            buffer, batch_device
-        )  # Prepare the buffer to get CPU frames in place of frames on `batch_device`.
+        prepare_for_collector(buffer, batch_device)
         if is_single_process and is_mps(batch_device) and mentions_mps(options.get("postproc")):
             # This `postproc` expects its batch on the device, and `Delivery` moves the batch there before calling it.
             options["postproc"] = Delivery(batch_device, options["postproc"])
@@ -194,7 +192,7 @@ def _construct_in_place(collector: Any, cls: type, *args: Any, **kwargs: Any) ->
 def _deliver_like_stock(collector: Any, env_device: torch.device, policy_device: torch.device | None) -> None:
     """Imitate TorchRL with no storing device: each entry of a batch is on the device of whatever produced it."""
     delivery = collector.postproc  # `build_collector` has put a `Delivery` here, which moves the batch to `env_device`.
-    delivery.keeps_ids_on_cpu = env_device != CPU  # Leave the trajectory ids on the CPU.
+    delivery.keeps_ids_on_cpu = env_device != CPU  # These are the trajectory ids.
     if env_device == CPU and policy_device not in (CPU, None):
         policy_outputs = {*output_keys(collector.policy), *collector.action_keys()}
         # Entries under "next", such as a recurrent state, come back through the env, and so stay on the CPU.

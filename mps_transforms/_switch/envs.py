@@ -59,7 +59,6 @@ _sub_env_devices: contextvars.ContextVar[list[torch.device]] = contextvars.Conte
 
 
 def hooks() -> Iterator[Hook]:
-    """Yield the hooks. `overriding(cls, name)` lists the classes, from `cls` down, in which TorchRL defines `name`."""
     for metaclass in classes_defining(type(EnvBase), "__call__"):
         yield Hook(metaclass, "__call__", _construct_env)
     for cls in classes_defining(EnvBase, "to"):
@@ -217,7 +216,7 @@ def _move_env(stock: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any
         return env
     if isinstance(env, TransformedEnv):
         simulator = layers(env)[-1]
-        if reason_for(Move(simulator)) is not None:  # Only the simulator will be a proxy, and the transforms move.
+        if reason_for(Move(simulator)) is not None:  # Only the simulator will be a proxy; transforms run on `mps`.
             _move_transform_state_to_mps(env.transform)
     return _narrow_env(narrowing(stock, env, *args, **kwargs))
 
@@ -237,12 +236,12 @@ def _add_transform(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: An
     """Handle `append_transform` and `insert_transform`. A proxy adds the transform to its CPU env if it can."""
     transform = kwargs.get("transform") or args[-1]
     if _casts_to_mps_in(transform) and not needs_the_device(transform):
-        moved_env = env.to("mps")  # The move is in place, and does the job of the cast if it gives a proxy.
+        moved_env = env.to("mps")  # This is in place. If it makes a proxy, that uploads the data instead.
         if isinstance(moved_env, Proxy):
             _disable_casts_to_mps(transform)
     elif isinstance(env, Proxy) and needs_the_device(transform):
         _run_transforms_on_mps(env)
-    is_really_on_mps = is_mps(cpu_env_of(env).device)  # `cpu_env_of` returns `env` itself if that is no proxy.
+    is_really_on_mps = is_mps(cpu_env_of(env).device)  # `cpu_env_of` returns a non-proxy unchanged.
     if is_really_on_mps:
         return narrowing(stock, env, *args, **kwargs)
     stock(cpu_env_of(env), *args, **kwargs)
@@ -275,7 +274,7 @@ def _disable_casts_to_mps(transform: Any) -> None:
     """Make the program's own casts to `mps` leave the data on the CPU, since the proxy moves it."""
     for cast in _casts_to_mps_in(transform):
         cast.device = torch.device("cpu")
-        # The cast would still synchronise the GPU twice a step. `int()` does nothing, and can be pickled.
+        # The cast would still synchronise the GPU twice a step. `int` serves as a no-op that can be pickled.
         cast._sync_device = int
         cast._sync_orig_device_val = int
 
@@ -343,7 +342,7 @@ def _narrow_leaf_spec(path: Path, leaf: TensorSpec) -> TensorSpec:
 def _with_narrow_output(method: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any) -> Any:
     """Call `_step` or `_reset`, and upload as float32 any output that the simulator has left for TorchRL to move.
 
-    A NumPy simulator may do that, and TorchRL's move would fail on float64. Pickles name this function.
+    A NumPy simulator may do that, and TorchRL's move would fail on float64. Don't rename: pickles refer to it.
     """
     output = narrowing(method, env, *args, **kwargs)
     leaves = tensors_in(output)

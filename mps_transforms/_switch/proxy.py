@@ -216,7 +216,7 @@ class _ProxyBase:
         return self if moves_to_mps else self.torchrl_class._apply(self, fn, recurse)
 
     def __getattr__(self, name: str) -> Any:
-        """Look in the CPU env. What a `TransformedEnv` would ask of its base env is asked of the base proxy."""
+        """Look in the CPU env. Where a `TransformedEnv` would fall back to its base env, use that env's proxy."""
         state = _states[self]
         if state.base_proxy is None:
             return getattr(state.cpu_env, name)
@@ -353,9 +353,7 @@ class Bridge(ReadyEnv):
     def __init__(self, cpu_env: EnvBase, device: torch.device) -> None:
         super().__init__(cpu_env, Pipeline())
         cast = SafeDeviceCast(device)
-        self.transform.set_transforms(
-            [cast], [cast]
-        )  # The transforms to run, and those whose container the pipeline is.
+        self.transform.set_transforms([cast], [cast])  # Run the cast, and also become its container.
         self.__dict__.update(source_specs=(None, None), cpu_leaves={}, device_leaves={})
 
     @torch.compiler.disable
@@ -436,7 +434,7 @@ class Bridge(ReadyEnv):
 def _unlock_metadata_specs(simulator: Any) -> None:
     """Let a `SerialEnv` or a `ParallelEnv` make its specs again, which it drops when it closes.
 
-    It makes them from `meta_data.specs`. On the CPU, the first time left that source locked, so a second would fail.
+    It builds them from `meta_data.specs`. On the CPU the first build locks those, so a second needs an unlocked clone.
     """
     if isinstance(simulator, BatchedEnvBase) and not isinstance(simulator.meta_data, list):
         simulator.meta_data.specs = simulator.meta_data.specs.clone()

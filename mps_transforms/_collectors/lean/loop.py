@@ -160,7 +160,7 @@ class LeanEnvStep:
         return next_inputs
 
     def _is_carried(self, key: NestedKey) -> bool:
-        if path_of(key)[-1] == BATCH_SIZE:  # This entry has the batch size of a nested tensordict, and goes with it.
+        if path_of(key)[-1] == BATCH_SIZE:  # A nested tensordict's batch size is carried if that tensordict is.
             key = path_of(key)[:-1]
         return key in self._carried_keys or any(is_under(carried, key) for carried in self._carried_keys)
 

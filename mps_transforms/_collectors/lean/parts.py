@@ -21,7 +21,7 @@ class Parts:
 
     Attributes:
         called_names: The names of the called parts, for `print(collector)`.
-        settings: For each replaced part, a watch on its attributes.
+        settings: For each replaced part, a `Settings`, which notices when the user edits the part's attributes.
         helpers: How many other processes or threads step the plan's simulators.
     """
 

@@ -45,7 +45,7 @@ def make_plan(env: EnvBase, policy: Any, recordings: Recordings | None = None) -
 
     `recordings` is the collector's cache of recordings. Without it nothing is recorded, which is enough for `describe`.
     """
-    if not is_stock_pytorch():  # A recording would run a patch of PyTorch's functions twice.
+    if not is_stock_pytorch():  # A patched PyTorch function would run twice under the recorder.
         recordings = None
     if recordings is not None:
         recordings.start_plan()

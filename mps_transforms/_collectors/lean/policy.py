@@ -52,19 +52,19 @@ def policy_step(policy: Any, shape: torch.Size, parts: Parts) -> PolicyStep:
     that the user has edited the module. After that, the module itself is called.
     """
     on_leaves = _on_leaves(policy, shape)
-    unchanged = on_values(on_leaves)
-    if policy is None:  # This plan for random actions is only described to the user, and has no policy to name.
-        return unchanged
+    original = on_values(on_leaves)
+    if policy is None:  # The caller only wants to describe a collector with random actions, and won't run the result.
+        return original
     if _is_stock_module(policy):
         if _is_plain_sequence(policy):
             modules = list(policy._module_iter())  # The sequence may keep them in a list or by name.
             steps = [policy_step(module, shape, parts) for module in modules]
-            return parts.replaced(Settings(policy, ignoring=modules), functools.partial(_run_in_turn, steps), unchanged)
+            return parts.replaced(Settings(policy, ignoring=modules), functools.partial(_run_in_turn, steps), original)
         if _is_plain_wrapper(policy):
             if _is_recordable_network(policy.module):
                 return parts.recorded(on_leaves, policy, "forward")
-            direct_call = _DirectCall(policy, unchanged, shape)
-            return parts.replaced(Settings(policy, ignoring=[policy.module]), direct_call, unchanged)
+            direct_call = _DirectCall(policy, original, shape)
+            return parts.replaced(Settings(policy, ignoring=[policy.module]), direct_call, original)
         if _is_recordable_module(policy):
             return parts.recorded(on_leaves, policy, "forward")
     name = getattr(policy, "__name__", type(policy).__name__)

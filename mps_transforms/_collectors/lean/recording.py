@@ -111,7 +111,7 @@ class RecordedFunction:
 
 
 class _Prepared(NamedTuple):
-    """What to run after a recording, and the owner's attributes and the arguments' layouts for which that is right."""
+    """What to run after a recording. It is valid while `settings` and the arguments' `layouts` are unchanged."""
 
     run: Callable[..., Values]
     settings: Settings
@@ -276,7 +276,7 @@ class LibraryWatch:
         self._watched_names: dict[int, set[str]] = {}  # By the id of their namespace.
 
     def add(self, frames: Collection[FrameType]) -> None:
-        """Watch what the functions of `frames` are called, and each name that they use, wherever it may be defined."""
+        """Watch for a patch of each function in `frames`, and of each global or attribute that it uses."""
         names: set[str] = set()
         namespaces = list(_PYTORCH_NAMESPACES)
         for frame in frames:

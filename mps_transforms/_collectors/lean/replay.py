@@ -30,7 +30,7 @@ from .values import Leaves, Values, with_errstate
 
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 
-# An elementwise call with a larger result, such as an image, is left to PyTorch.
+# An elementwise call whose result exceeds either limit, such as an image, is left to PyTorch.
 _MAX_NUMPY_ELEMENTS = 4096
 _MAX_NUMPY_DIMS = 2
 

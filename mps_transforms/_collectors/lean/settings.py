@@ -69,7 +69,7 @@ class Settings:
 def _hooks_unrelated_to_forward(owner: Any) -> Iterator[Any]:
     """Yield the dicts of hooks in `owner` that needn't be watched. They are most of a module's dicts.
 
-    Backward hooks and state-dict hooks don't affect a step. The options of a forward hook change only with that hook.
+    Backward hooks and state-dict hooks don't affect a step. A forward hook's options change only along with the hook.
     """
     modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
     for module in modules:

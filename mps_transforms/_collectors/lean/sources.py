@@ -47,7 +47,7 @@ class Source(Protocol):
     exposes_inputs: bool  # Whether unknown code gets a step's inputs, and so may read or edit any of them.
 
     def step(self, inputs: Values, prefilled: Values) -> Values:
-        """Return the outcome of a step. `prefilled` is what the policy has written under `"next"`, such as a memory."""
+        """Return the outcome of a step. `prefilled` is what the policy wrote under `"next"`: recurrent state."""
 
     def reset(self, mask: np.ndarray) -> Values:
         """Reset the sub-envs in `mask`. For the other sub-envs, return what TorchRL's env would return."""
@@ -149,7 +149,7 @@ def _row(values: Values, index: int) -> Values:
 
 
 class TensorDictSource:
-    """The source for any other simulator, which is called with a tensordict. Users are shown the `reason`."""
+    """The source for any other simulator, which gets tensordicts. `reason` says why no quicker source fits."""
 
     exposes_inputs = True
 
@@ -274,7 +274,7 @@ class _GymAdapter:
 def _check_wrapper(env: Any) -> None:
     """Raise `Unsupported` unless `env` is a stock Gymnasium wrapper, with no option that `_GymAdapter` lacks."""
     if type(env) not in (GymEnv, GymWrapper, BatchEnv):  # `BatchEnv` wraps this package's own vector env.
-        raise Unsupported("")  # Users see the name of the class, which is reason enough.
+        raise Unsupported("")  # No reason is needed: `TensorDictSource` shows users the name of the class.
     gym_env = _upstream.wrapped(env)
     resets_itself = vars(env).get("_torchrl_native_autoreset")  # TorchRL sets this only where it applies.
     if not gymnasium_envs.is_env(gym_env) or not is_stock(env) or not env._convert_actions_to_numpy or resets_itself:

@@ -90,7 +90,7 @@ class TransformedSource:
         self._reset_stages = [self._make_stage(transform, "_reset") for transform in transforms]
 
     def step(self, inputs: Values, prefilled: Values) -> Values:
-        """Return the entries for `"next"`. `prefilled` is what the policy has written there, such as a memory."""
+        """Return the entries for `"next"`. `prefilled` is what the policy has written there: recurrent state."""
         inputs = dict(inputs)  # The inverses edit the dict, and the caller stores the original in the batch.
         for inverse in self._inverses:
             inputs = inverse(inputs)
@@ -116,7 +116,7 @@ class TransformedSource:
         if isinstance(transform, DeviceCast):
             return _cast_stage(transform, self.exposes_inputs, copies_all=bool(self._unknown))
         if isinstance(transform, ObservationNorm):
-            # The NumPy code serves until the user edits the transform. Its records of raw frames change at every step.
+            # Use NumPy until the user edits the transform. `pending` and `latest` log each frame, so aren't edits.
             settings = Settings(transform, ignoring=[transform.stats.pending, transform.latest])
             settings.watch_contents([transform.standard_normal])
             in_numpy = _norm_stage(transform, is_reset=method == "_reset")
@@ -200,7 +200,7 @@ def _needs_real_env(transform: Transform) -> bool:
 
 
 # Some outputs come back as inputs of the next step, such as the state of a stateless env. So that rounding errors don't
-# add up, `_cast_stage` saves their float64 originals in `cast.crossing.exact`, and `_cast_inverse` restores them.
+# add up, `_cast_stage` saves their float64 values in `cast.crossing.originals`, and `_cast_inverse` restores them.
 # `cast.crossing.simulator` describes the keys and dtypes that the env below the cast takes. It may be `None`.
 
 
@@ -212,7 +212,7 @@ def _cast_stage(cast: DeviceCast, exposes_inputs: bool, copies_all: bool) -> Sta
     simulator = cast.crossing.simulator
     reread_keys: Container[NestedKey] = ()
     if simulator is not None:
-        # Known code reads only the inputs that its specs declare, which are the keys of `dtypes`.
+        # Save the outputs that the env may read again as inputs. Known code reads only the inputs in its specs.
         reread_keys = simulator.reread_keys if exposes_inputs else simulator.input_dtypes
     astype = with_errstate(np.ndarray.astype, all="ignore", over="raise")
 
@@ -248,12 +248,10 @@ def _cast_inverse(cast: DeviceCast, exposes_inputs: bool) -> Inverse | None:
         for key in keys:
             path = path_of(key)
             if key in wide_keys or originals.has(path):
-                tensor = originals.widened(path, as_leaf(inputs[key]))  # Unedited elements get their digits back.
+                tensor = originals.widened(path, as_leaf(inputs[key]))  # Unedited elements regain full precision.
                 inputs[key] = as_value(simulator.restore(path, tensor, outputs_too=False))  # To the spec's dtype.
-            elif (
-                key in simulator.input_keys
-            ):  # Unknown code may edit an action or a state, which the batch mustn't show.
-                inputs[key] = copied(inputs[key])
+            elif key in simulator.input_keys:
+                inputs[key] = copied(inputs[key])  # Unknown code may edit the input, which the batch mustn't show.
         return inputs
 
     return inverse
