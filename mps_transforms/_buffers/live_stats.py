@@ -2,7 +2,7 @@
 
 A *raw* value is one that hasn't been normalised. An env from `mps_ready(..., keep_raw=True)` delivers it under
 `("raw", key)`, beside the normalised `key`. `as_raw` prepares frames for writing, and `LiveStats` normalises samples.
-An env whose normalising can't be repeated on a single stored frame is refused, with a message that says what to change.
+An env whose normalising can't be repeated on a single stored frame is refused.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ def _with_raw_values(data: Any) -> Any:
         if raw is None:
             continue
         for key, value in raw.items(include_nested=True, leaves_only=True):
-            if key in level:  # The raw reward is declared as an observation, so it is also at the root, with no reward.
+            if key in level:  # A raw reward counts as an observation, so the root has one too, but no "reward".
                 level.set(key, value)
     return data
 

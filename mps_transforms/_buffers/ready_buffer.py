@@ -4,7 +4,7 @@ The buffer stays the same object, and gets a new class with the bases `(Ready, t
 `Ready` downloads all arguments, so that *stock* (unmodified) TorchRL code sees only CPU data. Results go back through
 the buffer's `SamplePath`, which splits the transforms in two. *Early* transforms use only the CPU, and run inside
 TorchRL's read, perhaps on a prefetching thread. `SamplePath.finish` then runs the *late* transforms and uploads the
-sample, on the caller's thread, since only one thread may use `mps`. `install()` also makes buffers ready, unasked.
+sample, on the caller's thread, since only one thread may use `mps`.
 """
 
 from __future__ import annotations
@@ -85,11 +85,9 @@ def ready_buffer(
     path.device = sample_device
     if live_stats is not None:
         path.live_stats = live_stats
-        for member in _upstream.sub_buffers(
-            buffer
-        ):  # An ensemble's frames are written to its members, and must be raw.
-            member_path = make_ready(member)
-            member_path.live_stats = live_stats
+        for sub_buffer in _upstream.sub_buffers(buffer):  # An ensemble's frames are written to these, and must be raw.
+            sub_path = make_ready(sub_buffer)
+            sub_path.live_stats = live_stats
     return buffer
 
 
@@ -98,13 +96,13 @@ def make_ready(buffer: ReplayBuffer) -> SamplePath:
 
     Until the path's `device` is set, samples end up where stock TorchRL would put them.
     """
-    _drop_prefetched(buffer)  # They have been through the late transforms too, which `finish` would run again.
+    _drop_prefetched(buffer)  # Those samples have been through the late transforms, which `finish` would run again.
     storage_device = stored_on(buffer)
     move_storage_to_cpu(buffer)
     if not isinstance(buffer, Ready):
         buffer.sample_path = SamplePath()
         buffer.__class__ = subclass_with(type(buffer), Ready, _FinishesSamples)
-    buffer.sample_path.declare(storage_device)
+    buffer.sample_path.declare(storage_device)  # Sets `declared`: where stock TorchRL would keep the storage.
     _sync(buffer)
     return buffer.sample_path
 
@@ -281,9 +279,9 @@ def call_with_cpu_arguments(buffer: Ready, name: str, stock: Callable[..., Any],
     if name in ("add", "extend", "__setitem__"):
         args, kwargs = like_the_stored_frames((args, kwargs), buffer)
 
-    path.edits.forget_views()
+    path.edits.forget_views()  # Otherwise a later edit of an earlier read could overwrite the new frames.
     if name in ("add", "extend") and has_no_named_device(buffer):
-        path.declare(accelerator_of(given))
+        path.declare(accelerator_of(given))  # Stock TorchRL would keep such a storage on the device of the frames.
         # A stock ListStorage would keep the given tensors themselves, and so see the program's later edits of them.
         stock_keeps_the_tensors = isinstance(buffer.storage, ListStorage) and not len(buffer.transform)
         if stock_keeps_the_tensors and path.live_stats is None:
@@ -327,7 +325,7 @@ class _FinishesSamples(ReplayBuffer):
         _seed_from_device_generator(self)
         path = self.sample_path
         data, info = super().sample(batch_size, return_info=True, **options)
-        # With no device asked for, no transform and a storage that names no device, stock leaves `info` on the CPU.
+        # Stock TorchRL leaves `info` on the CPU if there is no transform and the storage names no device.
         info_stays_on_cpu = path.device is None and not len(self.transform) and has_no_named_device(self)
         if return_info and not info_stays_on_cpu:
             return path.finish(data, info)
@@ -346,7 +344,7 @@ def _seed_from_device_generator(buffer: Any) -> None:
     path = buffer.sample_path
     state = generator.get_state().numpy().tobytes()
     if _upstream.prefetches(buffer) and state == path.generator_state:
-        return  # Seeding again would discard the prefetched samples, so that waits until the user changes the state.
+        return  # Seeding discards the prefetched samples, so do it only when the user has changed the state.
     _drop_prefetched(buffer)
     cpu_generator = torch.Generator().manual_seed(zlib.crc32(state))
     for part in (buffer.storage, buffer.sampler, buffer.writer):
@@ -360,9 +358,6 @@ def _drop_prefetched(buffer: ReplayBuffer) -> None:
     futures = buffer._prefetch_queue
     while futures:
         futures.popleft().exception()  # This waits like `result()`, but doesn't raise.
-
-
-# Shared by reads and writes.
 
 
 def _sync(buffer: Any) -> None:

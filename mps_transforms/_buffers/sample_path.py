@@ -4,7 +4,6 @@ A *ready* buffer is one that `ready_buffer` has changed to store its frames on t
 and transforms samples on background threads, but only one thread may use `mps`. So the buffer's transforms are split
 in two. The *early* transforms use only the CPU, and run on whichever thread reads the sample. The first transform that
 needs the device and all after it are *late*, and run on the thread that asked for the sample.
-A storage that would be on the device in unmodified TorchRL must still seem to be there: `Edits` is part of that.
 """
 
 from __future__ import annotations
@@ -71,7 +70,7 @@ class SamplePath:
         self.early = next(late_indices, len(transforms))
 
     def declare(self, device: torch.device | None) -> None:
-        """Note that unmodified TorchRL would keep the storage on `device`. `None` changes nothing."""
+        """Note that unmodified TorchRL would keep the storage on `device`."""
         if device is not None and device != self.declared:
             self.declared = device
             # The split depends on `declared`, so have the next `set_transforms` work it out again.
@@ -92,7 +91,6 @@ class SamplePath:
 
     @property
     def transforms(self) -> list[Transform]:
-        """The early transforms."""
         return self._transforms[: self.early]
 
     def __len__(self) -> int:
@@ -150,7 +148,7 @@ class SamplePath:
         first, *rest = late
         if _moves_everything(first):  # Skip this cast: the upload in `finish` does its work, in fewer transfers.
             return rest, resolve_device(first.device)
-        if has_device_tensor(first.clone()):  # Its input must be on the device too.
+        if has_device_tensor(first.clone()):  # A transform with tensors on the device needs its input there too.
             return late, input_device or self.device
         return late, input_device
 

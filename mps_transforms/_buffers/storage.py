@@ -1,8 +1,4 @@
-"""Moving a replay buffer's storage to the CPU, where any thread and any sampler can read it, and writing to it there.
-
-`ready_buffer` calls these functions, and so do the checks that decide whether a buffer needs `ready_buffer`.
-An *accelerator* is any device but the CPU. The *members* of a `ReplayBufferEnsemble` are the buffers that it combines.
-"""
+"""Moving a replay buffer's storage to the CPU, where any thread and any sampler can read it, and writing to it."""
 
 from __future__ import annotations
 
@@ -18,8 +14,8 @@ from .._transfer.trees import accelerator_of, downloaded
 
 def move_storage_to_cpu(buffer: Any) -> None:
     """Move the frames of `buffer` to the CPU, with the tensors of its storage, its writer and its sampler."""
-    for member in _upstream.sub_buffers(buffer):
-        move_storage_to_cpu(member)
+    for sub_buffer in _upstream.sub_buffers(buffer):  # Only a `ReplayBufferEnsemble` has any.
+        move_storage_to_cpu(sub_buffer)
     storage = buffer.storage
     frames = _contents(storage)
     if frames is not None and named_device(buffer) != CPU:
@@ -33,7 +29,6 @@ def move_storage_to_cpu(buffer: Any) -> None:
 
 
 def named_device(buffer: Any) -> torch.device | None:
-    """Return the `device` of the storage of `buffer`, or `None` if it has none or has "auto"."""
     device = getattr(buffer.storage, "device", None)
     return None if device in (None, "auto") else torch.device(device)
 
@@ -44,10 +39,10 @@ def has_no_named_device(buffer: Any) -> bool:
 
 
 def stored_on(buffer: Any) -> torch.device | None:
-    """Return the accelerator that the storage of `buffer` is on, or was on before `ready_buffer` moved it."""
-    members = _upstream.sub_buffers(buffer)
-    if members:
-        devices = (stored_on(member) for member in members)
+    """Return the GPU that the storage of `buffer` is on, or was on before `ready_buffer` moved it, or else `None`."""
+    sub_buffers = _upstream.sub_buffers(buffer)
+    if sub_buffers:
+        devices = (stored_on(sub_buffer) for sub_buffer in sub_buffers)
         return next((device for device in devices if device is not None), None)
     named = named_device(buffer)
     if named is None:

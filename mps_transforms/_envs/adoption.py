@@ -2,7 +2,7 @@
 
 A TorchRL transform can belong to only one env. The user may have kept a reference to a transform, to calibrate or
 freeze it later, so the new env gets the original object. The earlier env gets a copy, which shares the original's
-normalisation statistics. The main caller is `assembly.assemble`, which fills an env with its transforms.
+normalisation statistics.
 
 *Stock* means unmodified TorchRL. `envs.ObservationNorm` is the stock normaliser, and plain `ObservationNorm` is this
 package's subclass, which keeps its statistics in a `RunningStats` object that several normalisers can share.
@@ -118,7 +118,7 @@ def share_statistics(original: Transform, copy: Transform) -> None:
 
 
 def _share_vecnorm_statistics(original: envs.VecNormV2, copy: envs.VecNormV2) -> None:
-    """Give `copy` the original's tensors, if their dtypes and shapes fit. TorchRL has no public call for that."""
+    """Give `copy` the original's statistics, if their dtypes and shapes fit. TorchRL has no public call for that."""
     original_stats = _upstream.vecnorm_stats(original)
     if not (original_stats and _upstream.vecnorm_stats(copy)):  # A `VecNormV2` has none before its first frame.
         return
@@ -131,7 +131,6 @@ def _share_vecnorm_statistics(original: envs.VecNormV2, copy: envs.VecNormV2) ->
 
 
 def move_state_to(transform: Transform, device: torch.device) -> None:
-    """Move the parameters and buffers of `transform` to `device`. A stock normaliser is upgraded first."""
     upgrade_stock_normaliser(transform)
     if device.type == "mps":
         tensors = [*transform.parameters(), *transform.buffers()]

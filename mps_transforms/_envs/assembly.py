@@ -48,8 +48,8 @@ class AssembledStack(Compose):
     def set_transforms(self, transforms: Sequence[Transform], own: Sequence[Transform]) -> None:
         """Make `transforms` the contents of this stack, with no ordering and no checks.
 
-        Only the transforms in `own` get this stack as their container. A collector's env runs the user's transforms
-        too, and leaves them out of `own`, so that they still belong to the user's env.
+        Only the transforms in `own` get this stack as their container. A collector builds a second env that runs the
+        user's transform objects, and leaves them out of `own`, so that they still belong to the user's env.
         """
         self.transforms = torch.nn.ModuleList(transforms)
         for transform in own:
@@ -62,7 +62,7 @@ def assemble(stack: AssembledStack, transforms: Sequence[Transform], cast: Devic
     """Replace the contents of `stack` with `transforms` and `cast`. On an error, every env keeps its old transforms.
 
     A transform that is in another env moves here, and leaves a copy there. Normalisers that have no statistics are
-    calibrated, unless `calibrated` is false.
+    calibrated, unless `calibrated` is false. `arrange` drops any other casts, and decides where `cast` goes.
     """
     env = stack.container
     simulator_device = data_device_of(env.base_env)
@@ -108,7 +108,7 @@ def _check_keys(env: envs.TransformedEnv) -> None:
     for transform, output_spec in specs_before(env):
         if not isinstance(transform, ObservationNorm):
             continue
-        specs = list(output_spec.values())  # Those of the observations, the rewards and the done flags.
+        specs = list(output_spec.values())  # The observations, rewards and done flags that reach `transform`.
         for key in transform.in_keys:
             if all(spec is None or spec.get(key, None) is None for spec in specs):
                 raise unknown_key("ObservationNorm", key, spec_keys(*specs))
@@ -133,7 +133,6 @@ def _keep_copy_in_sync(original: Transform, copy: Transform) -> None:
 
 @contextlib.contextmanager
 def temporarily_set(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
-    """Set a context variable, such as `skips_calibration`, for the duration of the block."""
     token = variable.set(value)
     try:
         yield

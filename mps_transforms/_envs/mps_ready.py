@@ -102,8 +102,8 @@ def mps_ready(
 
     given = make_env(env) if num_envs is None else make_batch(env, num_envs, processes)
     simulator, inherited = unwrap(given)
-    link_action_specs(given)  # A policy may have the given env's action spec, whose mask and bounds must stay current.
-    # An earlier call's `KeepRaw` transforms are dropped here and made again below, since the normalisers may change.
+    link_action_specs(given)  # A policy may have the action spec of `given`, so keep its mask and bounds in sync.
+    # A `KeepRaw` saves a normaliser's input. An earlier call's are made again below, since the normalisers may change.
     keep_raw = keep_raw or any(isinstance(transform, KeepRaw) for transform in inherited)
     inherited = [transform for transform in inherited if not isinstance(transform, KeepRaw)]
     stack = _merge(inherited, added)
@@ -118,14 +118,12 @@ def mps_ready(
     simulator = on_compute_device(simulator)  # For example, `GymEnv(..., device="mps")` goes back to the CPU.
     if info_paths is not None:
         simulator = with_info(simulator, info_paths)
-    shift_discrete_spaces(
-        simulator
-    )  # TorchRL ignores the `start` of a Gymnasium `Discrete` space, so shift such spaces.
+    shift_discrete_spaces(simulator)  # TorchRL assumes that a Gymnasium `Discrete` space starts at 0.
 
     if isinstance(stats, EnvBase):
         stack = with_read_only_normalisers(stack, source=stats)
-        # This env may have transforms that the source lacks, and those must see unnormalised values too. Appending all
-        # transforms again, one by one, moves each normaliser from `normalize=` after the transforms that read its key.
+        # Transforms that the env `stats` lacks must see unnormalised values too. `appended` adds transforms one by one,
+        # and moves each normaliser that came from `normalize=` after the transforms that read its key.
         stack = appended([], stack)
     elif normalize not in (False, None):
         keys_to_normalise = None if normalize is True else as_keys(normalize)

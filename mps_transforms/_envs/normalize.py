@@ -85,8 +85,6 @@ def with_normalisers(
 
 
 class _Observation(NamedTuple):
-    """What the spec of one observation key says, at one position."""
-
     is_float: bool
     is_float_vector: bool
 
@@ -114,7 +112,7 @@ class _TrialEnv:
             if observations is None:
                 observations = _describe(output_spec["full_observation_spec"])
             inputs_of[transform] = observations
-            # Reuse the description where possible: with one normaliser for each key, the time would be quadratic.
+            # Reuse the description if it still fits. Otherwise one normaliser for each key would take quadratic time.
             if not _only_rescales(transform, observations):
                 observations = None
         by_position = [_describe(self.env.observation_spec)]
@@ -125,7 +123,6 @@ class _TrialEnv:
         return by_position
 
     def positions_with(self, key: NestedKey) -> list[int]:
-        """Return the positions at which the observations contain `key`."""
         return [position for position, observations in enumerate(self.observations_at) if key in observations]
 
     def is_float_vector(self, key: NestedKey) -> bool:
@@ -188,7 +185,7 @@ def set_running(transforms: list[Transform]) -> None:
     chosen = []
     for norm in transforms:
         if isinstance(norm, envs.ObservationNorm):
-            was_measured = isinstance(norm, ObservationNorm) and norm.stats.revision > 0  # It counts their updates.
+            was_measured = isinstance(norm, ObservationNorm) and norm.stats.revision > 0  # 0 for a given `loc`.
             will_be_measured = not norm.initialized
             if was_measured or will_be_measured:
                 chosen.append(norm)
@@ -223,8 +220,8 @@ def with_read_only_normalisers(transforms: list[Transform], source: EnvBase) -> 
     The read-only versions replace any normalisers in `transforms` for the same keys. Rewards are left as the simulator
     gives them, because an env for evaluation must report true returns.
 
-    Each version gets the position that corresponds to its position in `source`. To find that, every other transform of
-    `source` is matched with the next transform of the same type in `transforms`.
+    Each version gets the position that corresponds to its position in `source`. To find that, each transform of
+    `source` that isn't a normaliser is matched with the next transform of the same type in `transforms`.
     """
     _, source_transforms = unwrap(source)
     # `mps_ready` manages float32 casts and `KeepRaw`s by itself, so they have no counterpart to be matched with.

@@ -1,8 +1,8 @@
 """Decides the order of an env's transforms. The functions return new lists, and change no env.
 
 `arrange` places the *cast*, which is the transform that *narrows* the data (converts float64 to float32) and uploads
-it to the GPU. `appended` places transforms that the user adds to an existing list. `mps_ready` and the env that it
-returns use both. The *simulator* is the env under the transforms, and *stock* means unmodified TorchRL.
+it to the GPU. `appended` places transforms that the user adds to an existing list. The *simulator* is the env under
+the transforms, and *stock* means unmodified TorchRL.
 
 `DeviceCast` is the base class of this package's casts: `SafeDeviceCast` moves every key, and `KeyedDeviceCast` moves
 only the keys that it is given. `WIDE_TO_NARROW` maps float64 to float32, and complex128 to complex64.
@@ -126,7 +126,7 @@ def _transforms_to_move_after(new: Transform, stack: list[Transform]) -> set[Tra
         (key,) = norm.in_keys
         if use_of(new, key) is not KeyUse.READS:
             continue
-        if _overwrites_or_removes(new, key):  # The statistics describe the values from before `new`.
+        if _overwrites_or_removes(new, key):  # After `new`, the key would be gone, or wouldn't fit the statistics.
             continue
         later_uses = {later: use_of(later, key) for later in stack[index + 1 :]}
         if KeyUse.READS in later_uses.values():  # Moving the normaliser would change what that reader sees.

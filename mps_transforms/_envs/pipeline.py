@@ -28,8 +28,8 @@ class Pipeline(AssembledStack):
     Attributes:
         source: The Gymnasium id or the function that made the simulator, if there was one. A collector's worker
             builds its own simulator from this when the simulator can't be pickled.
-        enters_publicly: Whether the env must call the simulator's public `step` and `reset`, if the user has overridden
-            them. True if the simulator came without a `TransformedEnv` around it, since TorchRL would call them then.
+        enters_publicly: Whether the env must call the user's overrides of the simulator's `step` and `reset`, which a
+            `TransformedEnv` skips. True if the simulator came to `mps_ready` unwrapped, since they ran until then.
     """
 
     is_plain_stack = True  # Tells `flatten` to open this subclass, as it opens a plain `Compose`.
@@ -38,7 +38,6 @@ class Pipeline(AssembledStack):
 
     @property
     def cast(self) -> DeviceCast:
-        """The cast to the env's device."""
         return self.casts[-1]
 
     @functools.cached_property
@@ -96,8 +95,8 @@ class Pipeline(AssembledStack):
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         # A `StepCounter` that finds no count in the reset's input would make one on the GPU, although it runs on the
-        # CPU. The cast adds the counts before the simulator resets, but not to an input of `None`, which some
-        # simulators need to see as it is. So add any counts that are still missing here.
+        # CPU. The cast adds zero counts before the simulator resets, but not to an input of `None`, which some
+        # simulators need to see as it is. So `start_counters` adds any that are still missing.
         for cast in self.casts:
             cast.crossing.start_counters(tensordict)
         return super()._reset(tensordict, tensordict_reset)
@@ -105,7 +104,8 @@ class Pipeline(AssembledStack):
     def _reset_on_native_autoreset(self, tensordict: TensorDictBase, reset_data: TensorDictBase) -> TensorDictBase:
         """Restart the transforms after a simulator has reset itself within its step, as Isaac Lab does."""
         # TorchRL passes the env's final output as both arguments, but the transforms expect the simulator's device and
-        # dtypes. So convert the output back. The user hasn't seen it yet (`untouched`), so cached CPU values can serve.
+        # dtypes. So convert it back, observations included (`outputs`). The user can't have edited it (`untouched`), so
+        # the CPU tensors that were just uploaded can replace a download.
         reset_data = self.cast.crossing.to_simulator(reset_data, untouched=True, outputs=True)
         for transform in self:
             reset_data = transform._reset_on_native_autoreset(reset_data, reset_data)

@@ -214,7 +214,6 @@ class ReadyEnv(CastEnv):
             super().__setattr__(name, value)
 
     def _new_cast(self, device: DeviceLike | None = None) -> DeviceCast:
-        """Return a new cast with the keys of the current cast, to `device` or else to the current device."""
         cast = self.transform.cast
         keys = cast.in_keys if isinstance(cast, KeyedDeviceCast) else None
         return cast_to(cast.device if device is None else device, keys)
@@ -225,7 +224,6 @@ class ReadyEnv(CastEnv):
 
 
 def _is_vecnorm_with_frames(transform: Transform) -> bool:
-    """Whether `transform` is a `VecNormV2` that has counted at least one frame."""
     stats = _upstream.vecnorm_stats(transform)  # Empty for any other transform.
     if not stats:
         return False

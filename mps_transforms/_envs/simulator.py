@@ -117,7 +117,6 @@ def _gymnasium_batch(source: Any, sample: Any, count: int, processes: int | str)
 
 
 def check_processes(processes: Any, num_envs: Any) -> None:
-    """Raise unless `processes` is "auto", or a number from 1 to `num_envs`."""
     most = max(int(num_envs), 1) if isinstance(num_envs, Integral) else 1
     is_number = isinstance(processes, Integral) and not isinstance(processes, bool)
     if processes != "auto" and not (is_number and 1 <= processes <= most):
@@ -155,8 +154,8 @@ def constructor_options(env: BatchedEnvBase) -> dict[str, Any]:
 def calls_public_step(env: EnvBase) -> bool:
     """Whether stepping `env` calls its simulator's public `step` and `reset`, which the user may have overridden.
 
-    TorchRL's `TransformedEnv` calls only `_step` and `_reset`. An env from `mps_ready`, which is a `CastEnv`, has
-    stored the answer for the env that it was made from.
+    TorchRL's `TransformedEnv` calls only `_step` and `_reset`. An env from `mps_ready`, which is a `CastEnv`, behaves
+    like the env that it was made from, and has stored that env's answer as `enters_publicly`.
     """
     simulator, _ = unwrap(env)
     return simulator is env or (isinstance(env, CastEnv) and env.transform.enters_publicly)
@@ -168,7 +167,7 @@ def on_compute_device(simulator: EnvBase) -> EnvBase:
         return simulator
     if not isinstance(simulator, BatchedEnvBase):
         return simulator.to(CPU)
-    # A batch can't just move: on the GPU its specs have lost float64, and its sub-envs their shared-memory buffers.
+    # `to(CPU)` isn't enough for a batch: one that was built on a GPU has no float64 specs and no shared-memory buffers.
     rebuild = batch_recipe(simulator)
     simulator.close(raise_if_closed=False)
     return rebuild()
@@ -208,7 +207,6 @@ def batch_recipe(env: BatchedEnvBase | BatchEnv) -> Callable[[], EnvBase]:
 
 
 def on_cpu(makers: Sequence[Any]) -> list[Any]:
-    """Return a version of each maker that builds its env on the CPU."""
     return _wrap_makers(makers, _maker_on_cpu)
 
 
@@ -259,9 +257,7 @@ class _Member(OnCPU):
     def __call__(self, **kwargs: Any) -> EnvBase:
         env = super().__call__(**kwargs)
         simulator, _ = unwrap(env)
-        gymnasium_envs.shift_discrete_spaces(
-            simulator
-        )  # TorchRL ignores a `Discrete` space's `start`, so shift it to 0.
+        gymnasium_envs.shift_discrete_spaces(simulator)  # TorchRL assumes that a `Discrete` space starts at 0.
         return env
 
 

@@ -57,7 +57,6 @@ def env_state_dict(env: TransformedEnv, **kwargs: Any) -> dict[str, Any]:
 
 
 def load_state(env: TransformedEnv, state: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
-    """Load a result of `env_state_dict` into `env`."""
     state = _upstream.tree_map(_bits_to_float64, dict(state), is_leaf=_is_float64_bits)
     wrapper_stats = saved_stats.from_entries(state)
     saved_stats.check_fit(env, wrapper_stats, strict)  # Before anything is written, so that a misfit changes nothing.
@@ -103,9 +102,7 @@ def _transform_state(transform: Transform, **kwargs: Any) -> dict[str, Any]:
         if _upstream.is_recent_frames_entry(name):
             del state[name]
         elif _is_initialised_tensor(value):
-            state[name] = move_and_convert(
-                value.detach(), value.dtype, CPU
-            )  # `move_and_convert` is a `to` that is safe on `mps`.
+            state[name] = move_and_convert(value.detach(), value.dtype, CPU)  # A `to` that is safe on `mps`.
     return state
 
 
@@ -117,7 +114,7 @@ def _load_transform_state(transform: Transform, state: Mapping[str, Any], strict
     state = _with_current_prefixes(state, backup, transform, strict)
     _make_buffers_writable(transform)
     transforms = flatten(transform)
-    # `backup` restores parameters and buffers. `restored_on_error` restores the rest of each normaliser's statistics.
+    # `backup` restores parameters and buffers. `restored_on_error` restores each normaliser's running moments too.
     with contextlib.ExitStack() as undo, restored_on_error(normalisers(transforms)):
         undo.callback(_restore_tensors, transform, backup)
         with _vecnorms_load_in_place(transforms):

@@ -1,10 +1,12 @@
 """`CastEnv`: how an env from `mps_ready` steps and resets. It gives a `TransformedEnv`'s results, with fewer waits.
 
 A *wait* is a GPU synchronisation, and *stock* means unmodified TorchRL. The *simulator* is `base_env`, and usually runs
-on the CPU. The *cast* is the transform that converts float64 to float32 and uploads the data. Its `crossing` does the
-moving, and remembers the CPU source of each tensor that it uploads. For data that nobody can have edited since
-(`untouched`), the crossing returns those sources, and needs no download. `crossing.spans` is true if the simulator and
-the output are on different devices. With `mps_ready(keys=...)`, only some leaves are uploaded.
+on the CPU. The *cast* is the transform that converts float64 to float32 and uploads the data. Its `crossing` has:
+
+- `to_device(data, also=keys)`, which uploads every key, or with `mps_ready(keys=...)` only those and the `also` keys.
+- `to_cpu(data, untouched)`, which downloads. If `untouched` promises that nobody has edited `data` since its upload,
+  the tensors' *CPU sources*, from which they were uploaded, are returned instead, with no wait.
+- `changes_device`, which is true if the simulator and the env's output are on different devices.
 
 Each wrapper of an env has its own copy of the action spec. `synced_specs_of(env)` is the registry of those copies, and
 its `sync` passes the latest mask or bounds on to all of them, or with `on_device=False` only to the copies on the CPU.
@@ -46,11 +48,11 @@ class CastEnv(TransformedEnv):
     """A `TransformedEnv` whose transforms include a cast.
 
     A stock `TransformedEnv` calls its simulator's `_step` and `_reset`, and so skips a `step` or a `reset` that the
-    user has overridden. If the user's simulator had no wrapper before `mps_ready`, those overrides would run, so this
-    class calls them. `transform.enters_publicly` is true in that case.
+    user has overridden. A simulator that came to `mps_ready` with no wrapper did run those overrides, and must go on
+    doing so. For such a simulator, `mps_ready` sets the flag `transform.enters_publicly`, and this class calls them.
     """
 
-    is_plain_wrapper = True  # Tells `unwrap` that this subclass can be split into its simulator and its transforms.
+    is_plain_wrapper = True  # Lets a later `mps_ready` split this subclass into its simulator and its transforms.
 
     def __init__(self, base_env: EnvBase, stack: Pipeline) -> None:
         super().__init__(base_env, stack)
@@ -91,7 +93,7 @@ class CastEnv(TransformedEnv):
             return super()._reset(tensordict, **kwargs)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        # No transform could run between the step and the reset of this override, so it is used only with a lone cast.
+        # Transforms can't run between the override's step and its reset, so call it only if the cast is the only one.
         if self._must_call_override("step_and_maybe_reset") and len(self.transform) == 1:
             crossing = self.transform.cast.crossing
             stepped, next_input = _call_override(self.base_env, "step_and_maybe_reset", self.transform.inv(tensordict))
@@ -102,14 +104,13 @@ class CastEnv(TransformedEnv):
 
     @contextlib.contextmanager
     def untouched(self, tensordict: TensorDictBase) -> Iterator[TensorDictBase]:
-        """Mark a block with one step and its reset. The user can't edit data between the two, so it stays untouched.
+        """Set `crossing.untouched` around one step and its reset, between which the user can't edit the data.
 
-        Yields:
-            `tensordict` on the env's device, to be used as the step's input.
+        Yields `tensordict` on the env's device, to be used as the step's input.
         """
         crossing = self.transform.cast.crossing
         if tensordict.device is None and crossing.data_device is not None:
-            tensordict = crossing.send(tensordict)  # TorchRL's own `to` would wait, even with nothing to move.
+            tensordict = crossing.send(tensordict)  # An upload. TorchRL's `to` would wait, even with nothing to move.
         try:
             crossing.untouched = True
             yield tensordict
@@ -135,7 +136,8 @@ class CastEnv(TransformedEnv):
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         crossing = self.transform.cast.crossing
         try:
-            # The cast refuses a partial reset of leaves on two devices, unless told that `_reset_proc_data` handles it.
+            # With data on two devices, the cast refuses to reset only some sub-envs, since TorchRL can't merge their
+            # frames with the others'. This flag lifts the refusal: `_reset_proc_data` below can.
             crossing.merges_resets = True
             return super().reset(tensordict, **kwargs)
         except RuntimeError as error:
@@ -185,12 +187,12 @@ class CastEnv(TransformedEnv):
         if type(self.base_env).rand_action is EnvBase.rand_action:
             return super().rand_action(tensordict)
         if uses_own_rand_action(self):
-            # The simulator has its own rule, such as legal moves only, and needs the data on its own device for that.
+            # The simulator's `rand_action` has a rule, such as legal moves only, and needs the data on its own device.
             cast = self.transform.cast
             drawn = cast.parent.rand_action(None if tensordict is None else cast.inv(tensordict))
             actions = cast.crossing.to_device(drawn.select(*self.action_keys), also=spec_keys(self.full_action_spec))
             return actions if tensordict is None else tensordict.update(actions)
-        # The simulator has no rule after all, or its rule would ignore an `ActionMask` transform. Draw from the spec.
+        # The override only delegates, as a wrapper's does, or it would ignore an `ActionMask`. So draw from the spec.
         for action_mask in action_masks(self):
             mask_key = action_mask.in_keys[1]  # TorchRL stores `[action_key, mask_key]`.
             if tensordict is not None and mask_key in tensordict:
@@ -203,8 +205,9 @@ class CastEnv(TransformedEnv):
         synced_specs_of(self).sync(on_device=self.transform.cast.device != CPU)
 
     def _make_input_spec(self) -> Composite:
-        """Build the input spec, and register its action spec as one more copy to keep in sync."""
         spec = super()._make_input_spec()
+        # Register this new copy of the action spec. `labelled_leaves` pairs the spec of each action with a label, by
+        # which the registry finds the other copies of that action.
         synced_specs_of(self.base_env).add(labelled_leaves(self, spec["full_action_spec"]))
         return spec
 
@@ -242,7 +245,6 @@ def _next_override(env: EnvBase, name: str) -> Any:
 
 
 def _call_override(env: EnvBase, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Call the user's override of the method `name`, and return its result on the device of the data of `env`."""
     override = _next_override(env, name)
     entry = (id(env), override)
     try:

@@ -28,7 +28,8 @@ from .layers import layers
 from .tensors import move_and_convert, narrow
 
 Label = tuple[NestedKey, bool]
-"""An action's key, and whether an `ActionMask` masks it. The flag keeps that mask from the envs under the transform."""
+"""An action's key, and whether an `ActionMask` masks it. Leaves sync only if their labels are equal, so the mask of
+an `ActionMask` doesn't reach the envs under that transform."""
 
 _synced_specs_by_simulator: weakref.WeakKeyDictionary[EnvBase, SyncedSpecs] = weakref.WeakKeyDictionary()
 _cpu_bounds = WeakTensorKeyDictionary()  # Maps a bound on the device to its version when made, and its CPU original.
@@ -52,7 +53,7 @@ def link_action_specs(env: EnvBase) -> None:
 
 
 def labelled_leaves(env: EnvBase, spec: Composite) -> list[tuple[Label, TensorSpec]]:
-    """List the leaves of `spec`, an action spec of `env`, that can have limits."""
+    """List the leaves that can have limits in `spec`, which is an action spec of `env`, each with its `Label`."""
     masked: set[NestedKey] = set()
     for wrapper in layers(env)[:-1]:  # The last layer is the simulator. An `ActionMask`'s first key is the action's.
         masked.update(each.in_keys[0] for each in wrapper.transform.modules() if isinstance(each, ActionMask))
@@ -78,7 +79,7 @@ class SyncedSpecs:
         self._additions = 0  # Lets `step_sync` notice a new leaf.
 
     def add(self, leaves: Iterable[tuple[Label, TensorSpec]], from_simulator: bool = False) -> None:
-        """Register an env's leaves. A simulator's new leaf replaces its old spec, so its limits count as a write."""
+        """Register an env's leaves. A new leaf `from_simulator` has replaced the old, so its limits are a write."""
         for label, leaf in leaves:
             if any(group.contains(leaf) for group in self._groups):
                 continue
@@ -107,7 +108,6 @@ class SyncedSpecs:
             self.add_copies(labelled_leaves(env, composite))
 
     def leaves(self) -> list[tuple[Label, TensorSpec]]:
-        """List the registered leaves that are still alive."""
         return [(group.label, leaf) for group in self._groups for _, leaf in group.alive()]
 
     def copies_of(self, leaf: TensorSpec) -> list[TensorSpec]:
@@ -115,16 +115,17 @@ class SyncedSpecs:
         return [copy for group in self._groups if group.contains(leaf) for _, copy in group.alive()]
 
     def sync(self, on_device: bool = True, low_priority_ids: Container[int] = ()) -> None:
-        """Spread the limits written since the last call. Without `on_device`, leaves on the device catch up later.
+        """Copy each limit that was written since the last call to the other leaves of its group.
 
-        `low_priority_ids` has the ids of leaves such as those that a worker receives from its parent process.
-        A write to such a leaf is reverted if the group's last write was to a leaf of normal priority.
+        With `on_device=False`, leaves on the device stay stale until a later call. `low_priority_ids` has the `id` of
+        each leaf that a collector's worker got from its parent process. A write to such a leaf is reverted if the
+        group's last write was to a leaf that isn't among them.
         """
         for group in self._groups:
             group.sync(on_device, low_priority_ids)
 
     def step_sync(self) -> Callable[[], None]:
-        """Return a `sync(on_device=False)` for each step of one batch, which is quick while nothing is written."""
+        """Return a `sync(on_device=False)` to call at each step of one batch. It is quick while nothing is written."""
         watch: Watch | None = None
 
         def sync() -> None:

@@ -72,11 +72,10 @@ class Crossing:
         self._sources = WeakTensorKeyDictionary()  # leaf -> (source, the versions of both when they were equal)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        # Only the arguments are pickled. The other attributes describe one env, whose cast attaches it again.
+        # Only the arguments are pickled. The other attributes describe one env, and the cast calls `attach` again.
         return type(self), (self.device, self._moved_keys.keys)
 
     def moves(self, key: Path | NestedKey) -> bool:
-        """Whether the leaf at `key` belongs on the device."""
         return key in self._moved_keys
 
     # Towards the device.
@@ -93,7 +92,7 @@ class Crossing:
         return with_leaves(data, sent, self.data_device)
 
     def to_device(self, data: TensorDictBase, also: Container[NestedKey] = ()) -> TensorDictBase:
-        """Narrow and upload `data`, and remember the sources. Keys in `also` move even if they aren't in `keys`."""
+        """Narrow and upload `data`, and remember the sources. Keys in `also` move in addition to `keys`."""
         sent = self._upload(tensor_leaves(data), also, remember_sources=True)
         return with_leaves(data, sent, self.data_device)
 
@@ -180,9 +179,7 @@ class Crossing:
             outputs: Whether to restore the simulator's outputs in `data`, such as observations, as well as its inputs.
         """
         simulator = self.simulator
-        if (
-            simulator is None
-        ):  # A write to a replay buffer, which stores frames on the CPU in the dtypes that they have.
+        if simulator is None:  # A write to a replay buffer, which stores frames on the CPU.
             return downloaded(data)
         needs_converting = self.changes_device or simulator.reads_wide_values or outputs
         if not needs_converting and data.device in (simulator.device, simulator.data_device, None):
@@ -264,9 +261,7 @@ class ExactValues:
     """
 
     def __init__(self) -> None:
-        self._originals = (
-            WeakTensorKeyDictionary()
-        )  # By narrowed tensor, so that an earlier state can be stepped again.
+        self._originals = WeakTensorKeyDictionary()  # By narrowed tensor, so that an earlier state can be stepped.
         self._latest: Leaves = {}  # By path. This is the fallback when a copy of the narrowed tensor comes back.
 
     def keep(self, path: Path, wide: Tensor, narrowed: Tensor | None = None, resets: ResetMasks | None = None) -> None:
@@ -287,7 +282,6 @@ class ExactValues:
         self._latest[path] = wide
 
     def has(self, path: Path) -> bool:
-        """Whether an original has been kept for `path`."""
         return path in self._latest
 
     def widened(self, path: Path, value: Tensor, given: Tensor | None = None) -> Tensor:

@@ -228,8 +228,7 @@ def check_mps_use() -> None:
     _upstream.mend_downloads()
     if threading.current_thread() is threading.main_thread():
         return
-    # TorchRL doesn't mark its threads, so this looks in the call stack for the function that the thread started in.
-    job = _upstream.background_job()
+    job = _upstream.background_job()  # The function for which TorchRL started this thread, or else `None`.
     if job:
         raise RuntimeError(
             f"mps supports one thread at a time, and TorchRL runs {job} in the background. With a prefetching replay "

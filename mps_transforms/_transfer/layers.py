@@ -79,12 +79,11 @@ class EnvProxy:
 
     @property
     def reason(self) -> Any:
-        """The `Reason` why the switch built this env on the CPU, such as a float64 spec."""
+        """The record of why the switch built this env on the CPU, such as a float64 spec."""
         raise NotImplementedError
 
 
 def cpu_env_of(env: Any) -> Any:
-    """Return the CPU env behind a proxy. Any other value is returned unchanged."""
     return env.cpu_env if isinstance(env, EnvProxy) else env
 
 

@@ -71,7 +71,6 @@ def keep_narrowing(thing: object, *names: str, call: Callable[..., Any] = narrow
 
 
 def _method(call: Callable[..., Any], name: str, thing: object, *args: Any, **kwargs: Any) -> Any:
-    """Run the class's method `name` on `thing`, through `call`."""
     return call(getattr(type(thing), name), thing, *args, **kwargs)
 
 
@@ -84,7 +83,6 @@ def _writes_to_cpu_tensor(func: Any, args: Any) -> bool:
 
 
 def _narrowed(value: Any) -> Any:
-    """Narrow an argument that is a tensor, an array or a dtype. Return any other argument unchanged."""
     if isinstance(value, Tensor) and value.dtype in WIDE_TO_NARROW:
         narrowed = narrow(value)
         keep_until_wait([narrowed])  # The operation may upload this temporary without blocking, so keep it alive.
@@ -99,7 +97,6 @@ def _narrowed(value: Any) -> Any:
 
 
 def _on_mps(value: Any) -> Any:
-    """Move an argument that is a tensor to `mps`. Return any other argument unchanged."""
     if not isinstance(value, Tensor):
         return value
     (moved,) = move([value], torch.device("mps", 0))

@@ -29,7 +29,6 @@ def key_of(path: Path | NestedKey) -> NestedKey:
 
 
 def path_of(key: NestedKey) -> tuple[str, ...]:
-    """Convert `key` to a tuple, also when it is one name."""
     return (key,) if isinstance(key, str) else tuple(key)
 
 
@@ -41,7 +40,6 @@ def is_under(leaf: Path | NestedKey, key: NestedKey) -> bool:
 
 
 def check_depth(path: Path) -> None:
-    """Raise `ValueError` if `path` is more than `MAX_DEPTH` levels deep."""
     if len(path) > MAX_DEPTH:
         start = key_of(path[:_LEVELS_IN_MESSAGE])
         raise ValueError(

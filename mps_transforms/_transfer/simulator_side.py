@@ -32,7 +32,7 @@ class SimulatorSide:
 
     Args:
         env: The simulator with the transforms that come before the cast.
-        reads_all: Whether to assume that every key of the input is read, whatever `env` declares.
+        reads_all: Whether `keys_read` has every key, whatever `env` declares. A cast downloads `keys_read` each step.
 
     Attributes:
         device: The device that `env` reports, which may be `None`.
@@ -174,7 +174,6 @@ def _step_count_specs(env: TransformedEnv) -> dict[NestedKey, TensorSpec]:
 
 
 def _floating_leaves(*specs: TensorSpec | None) -> dict[Path, TensorSpec]:
-    """Collect the floating-point and complex leaves of `specs`."""
     leaves: dict[Path, TensorSpec] = {}
     for spec in specs:
         leaves.update(spec_leaves(spec))

@@ -107,7 +107,6 @@ def _non_tensor_on(value: Any, device: torch.device | None) -> Any:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    """List every tensor in `tree`."""
     nodes, _ = _flatten(tree)
     tensors: list[Tensor] = []
     for node in nodes:

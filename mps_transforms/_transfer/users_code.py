@@ -3,7 +3,6 @@
 The package may skip, record or replace library code to gain speed, but it must always run the user's code. So it has
 to know which is which. *The libraries* are the standard library and the packages in `_LIBRARIES`; all other code counts
 as *the user's*, third-party packages too. A class or object is *stock* if it is a library's and nobody has patched it.
-Two tools for handling the user's objects come last: `watching_calls` and `subclass_with`.
 """
 
 from __future__ import annotations
@@ -137,7 +136,7 @@ def watching_calls(note: Callable[[FrameType], None]) -> Iterator[None]:
 
     # A trace function is quicker than a profile function, which is also called for returns and for C functions.
     # But a debugger or a coverage tool warns if its trace function is replaced, so then the profile function is used.
-    # If a profiler is running as well, which is rare, the tracer is replaced after all: a profiler can't be restored.
+    # If a profiler runs too, the trace function is replaced after all, since a replaced profiler can't be restored.
     install: Callable[[Any], None]
     previous: Any = sys.gettrace()
     if previous and sys.getprofile() is None:

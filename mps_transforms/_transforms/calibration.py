@@ -69,7 +69,8 @@ def calibrate(
                 norm.stats.set_from_moments(measurement.result(), norm.eps, measurement.dtype, measurement.device)
                 norm.stats.pending.take()  # Discard the frames that running statistics had counted before.
             for norm in group:
-                # One refresh covers this whole env. Statistics that are shared may affect the specs of other envs too.
+                # The bounds in the specs depend on the statistics. One refresh covers this whole env, but normalisers
+                # in other envs may use the same statistics (`holders` lists all that do), and need a refresh too.
                 is_shared = len(norm.stats.holders()) > 1
                 if norm is first or is_shared:
                     norm.refresh_specs()
@@ -137,7 +138,6 @@ def _independent_groups(norms: Sequence[ObservationNorm]) -> list[list[Observati
 
 
 def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:
-    """Return the `key` that the user has named, or else the only input key of `norm`."""
     if key is not None:
         return key
     if len(norm.in_keys) != 1:
@@ -149,7 +149,6 @@ def _measured_key(norm: ObservationNorm, key: NestedKey | None) -> NestedKey:
 
 
 def _measure_data(norm: ObservationNorm, data: TensorDictBase, key: NestedKey) -> Measurement:
-    """Measure `key` over all the frames of `data`, for `norm`."""
     out_key = norm.out_keys[norm.in_keys.index(key)] if key in norm.in_keys else key
     # A batch from an env with `keep_raw=True` is normalised already, and has the original values under "raw".
     values = data.get(raw_key(out_key), data.get(key, None))
@@ -226,7 +225,6 @@ class Measurement:
             self.merge_steps()
 
     def merge_steps(self) -> None:
-        """Merge the pending steps into the moments."""
         if not self._pending_steps:
             return
         rollout = move_and_convert(torch.stack(self._pending_steps, self._time_dim), torch.float64, CPU)
@@ -335,5 +333,4 @@ def uses_own_rand_action(env: EnvBase) -> bool:
 
 
 def action_masks(env: EnvBase) -> list[ActionMask]:
-    """Return the `ActionMask` transforms of `env`."""
     return [transform for transform in stack_of(env) if isinstance(transform, ActionMask)]

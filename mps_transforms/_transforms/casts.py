@@ -3,8 +3,7 @@
 To *narrow* is to convert float64 and complex128, which `mps` lacks, to float32 and complex64. The *simulator* is
 all that comes before a cast in its env: the base env and the earlier transforms, normally on the CPU. A cast uploads
 the simulator's outputs, and downloads its inputs (actions and state) into the dtypes that the simulator expects.
-A `Crossing` does that copying. The base class `DeviceCast` connects TorchRL's transform methods to the crossing, and
-the two public classes, which follow it, choose the keys that move.
+A `Crossing` does that copying, and the base class `DeviceCast` connects TorchRL's transform methods to it.
 """
 
 from __future__ import annotations
@@ -30,8 +29,6 @@ from .stack import env_of, transforms_after, transforms_before
 
 
 class DeviceCast(Transform):
-    """The base class of the two casts."""
-
     # These two have TorchRL run a cast's inverse, the download, on the input of a step and of a reset.
     invertible = True
     enable_inv_on_reset = True
@@ -48,18 +45,19 @@ class DeviceCast(Transform):
 
     @property
     def crossing(self) -> Crossing:
-        """The object that copies the data. Its `simulator` describes the simulator, and is `None` outside an env."""
+        """The `Crossing`. Its `simulator` has the simulator's keys, dtypes and device, or is `None` outside an env."""
         if not self._attached and env_of(self) is not None:
             simulator = self.parent
             self._set_up_later_transforms()
-            # Later transforms may edit any entry on the device, so every entry of the input is then downloaded.
+            # Normally only the keys that the simulator reads are downloaded, and the rest come from cached CPU copies.
+            # Later transforms may edit any entry on the device, so `reads_all` then has every key downloaded.
             self._crossing.attach(SimulatorSide(simulator, reads_all=bool(self._followed)))
             self._attached = True
         return self._crossing
 
     @property
     def synced_specs(self) -> SyncedSpecs:
-        """The copies of the action spec in each layer of the env, whose masks and bounds are kept equal."""
+        """The registry of the action spec's copies, one in each env wrapper. It keeps their masks and bounds equal."""
         if self._synced_specs is None:
             env = env_of(self)
             self._synced_specs = SyncedSpecs() if env is None else synced_specs_of(env)
@@ -101,9 +99,11 @@ class DeviceCast(Transform):
     ) -> TensorDictBase:
         """Return the `outputs` of a step or a reset on the device. `inputs` is what the simulator was given."""
         crossing = self.crossing
-        self.synced_specs.sync(on_device=self.device != CPU)  # The simulator may have changed its action mask.
+        # The simulator may have changed its action mask. `on_device` updates the specs on the GPU as well as the CPU's.
+        self.synced_specs.sync(on_device=self.device != CPU)
         if self._followed and crossing.simulator is not None:
             # Compose hands the same `inputs` to every transform, and those after the cast need it on the device.
+            # `also` uploads the actions even if they aren't among the keys of a `KeyedDeviceCast`.
             _overwrite(inputs, crossing.to_device(inputs, also=crossing.simulator.action_keys))
         return crossing.from_simulator(outputs, reset_masks)
 
@@ -112,24 +112,23 @@ class DeviceCast(Transform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         crossing = self.crossing
         # A "_step" mask lets sub-envs skip the step. TorchRL then copies their last outputs from this input,
-        # so those outputs need the simulator's dtypes too.
+        # so `outputs=True` converts those back to the simulator's dtypes too, and not only the actions and the state.
         may_skip_sub_envs = crossing.simulator is not None and "_step" in tensordict
         return crossing.to_simulator(tensordict, outputs=may_skip_sub_envs)
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
-        """Download the input of a reset."""
         crossing = self.crossing
         simulator = crossing.simulator
         if simulator is None or tensordict is None:
             return tensordict
-        # The data is undisturbed when an env resets right after its own step, with none of the user's code in between.
-        # The crossing then reuses the CPU tensors that it has just uploaded, which saves a download.
+        # An env sets `crossing.untouched` when it resets right after its own step, since the user can't have edited
+        # the data. The crossing then reuses the CPU tensors that it has just uploaded, which saves a download.
         tensordict = crossing.to_simulator(tensordict, untouched=crossing.untouched)
         if tensordict.device != simulator.device:
-            # A batched env stacks this input with its own output, so both must report the same device.
+            # A batched env stacks this input with its own output, so set the same `device`. No tensor moves.
             tensordict = with_leaves(tensordict, tensor_leaves(tensordict), simulator.device)
         if not tensordict.is_empty():
-            # A StepCounter would otherwise make its missing count on the device, from the outer env's spec.
+            # Add any missing step count as a zero. A StepCounter would make it on the GPU, from the outer env's spec.
             crossing.start_counters(tensordict)
         return tensordict
 
@@ -143,7 +142,7 @@ class DeviceCast(Transform):
         return cast_spec(input_spec, self._crossing, self._moves_leaf_of_env_spec)
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
-        self._set_up_later_transforms()  # They are asked for their specs next, and must be on the device by then.
+        self._set_up_later_transforms()  # TorchRL asks them for their specs next, so they must be on the device.
         return cast_spec(output_spec, self._crossing, self._moves_leaf_of_env_spec)
 
     def transform_observation_spec(self, observation_spec: TensorSpec) -> TensorSpec:
@@ -159,10 +158,8 @@ class DeviceCast(Transform):
         spec_name, key = path[0], path[1:]
         return spec_name == "full_action_spec" or self._crossing.moves(key)
 
-    # Keeping up with the env, and copying a cast.
-
     def _set_up_later_transforms(self) -> None:
-        """Note whether transforms come after this cast, and move those that get all their data on the device."""
+        """Set `_followed`. If every key moves, put the later transforms on the device, as far as the next cast."""
         if self._followed is not None:
             return
         later = transforms_after(self)
@@ -265,7 +262,7 @@ class KeyedDeviceCast(DeviceCast):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return a narrowed copy of `tensordict` with `keys` on the device."""
-        leaf_keys = [key_of(path) for path in tensor_leaves(tensordict)]  # Also those of single items of a lazy stack.
+        leaf_keys = [key_of(path) for path in tensor_leaves(tensordict)]  # A lazy stack's `keys` may omit some.
         self._check_keys([*leaf_keys, *tensordict.keys(include_nested=True)])
         return super().forward(tensordict)
 

@@ -4,7 +4,7 @@ The *statistics* are `loc` and `scale`. They live in a `RunningStats` submodule,
 Statistics are in one of three modes. *Fixed* statistics are given, loaded or calibrated by `init_stats`. *Running*
 statistics count every frame, and such frames are *pending* until an update merges them into `loc` and `scale`.
 A *read-only* normaliser, as made by `mps_ready(env, stats=other_env)`, shares the statistics of `other_env` and never
-changes them. A *raw* value is one that hasn't been normalised yet.
+changes them. A *raw* value is one that hasn't been normalised yet. `stats.holders()` lists the sharing normalisers.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ OUTLIER = 1000
 
 _BUFFER_NAMES = ("standard_normal", "loc", "scale")  # The buffers of TorchRL's class, and its state dict's keys.
 _MOMENT_NAMES = ("count", "mean", "squares")  # The further keys in the state dict of running statistics.
-_FRAMES_BETWEEN_UPDATES = 1000  # Used when no collector of this package marks where each batch ends.
+_FRAMES_BETWEEN_UPDATES = 1000  # The default. This package's collectors and rollouts update only at their end.
 _RESETS_REMEMBERED = 8  # Limits the length of `latest` in a loop that resets again and again without stepping.
 _SHORT_VECTOR = 64  # Below this length, Python finds a maximum faster than a PyTorch kernel does.
 
@@ -423,7 +423,7 @@ class ObservationNorm(envs.ObservationNorm):
             _check_fit(in_key, spec, stats=[self.loc, self.scale] if self.initialized else [])
             if self.initialized and in_key == self.in_keys[0]:
                 self._move_stats_to_match(spec)
-            # A lazy stack of specs has a leaf for each sub-env, with bounds of its own.
+            # `map_spec` converts each part of a lazy stack of specs separately, since each has bounds of its own.
             observation_spec[out_key] = map_spec(spec, lambda path, leaf: self._normalised_spec(leaf), None)
         return observation_spec
 
@@ -456,7 +456,7 @@ class ObservationNorm(envs.ObservationNorm):
         return self.parent.output_spec  # This normaliser is nested in a transform that `specs_before` doesn't open.
 
     def _normalised_spec(self, spec: TensorSpec) -> TensorSpec:
-        """Return the spec of the normalised values. Only fixed statistics give it bounds, which stay valid."""
+        """Return the spec of the normalised values. It has bounds only if the statistics are fixed."""
         layout = {"shape": spec.shape, "device": spec.device, "dtype": real_dtype(spec.dtype)}
         may_change = self.running or self.is_read_only
         if may_change or not self.initialized or not isinstance(spec, Bounded):

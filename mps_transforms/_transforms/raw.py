@@ -15,7 +15,6 @@ RAW = "raw"
 
 
 def raw_key(key: NestedKey) -> NestedKey:
-    """Return the key of the value that `key` had before it was normalised."""
     return unravel_key((RAW, key))
 
 

@@ -73,7 +73,7 @@ def normalise_again(last_output: TensorDictBase, transforms: Sequence[Transform]
     for transform in transforms:
         if isinstance(transform, ObservationNorm):
             _rerun_normaliser(transform, recomputed)
-        elif not isinstance(transform, DeviceCast):  # The loop below restores each entry's dtype and device instead.
+        elif not isinstance(transform, DeviceCast):  # Its work, the dtype and the device, is done in the loop below.
             recomputed = _rerun_transform(transform, recomputed)
     for key, value in recomputed.items(include_nested=True, leaves_only=True):
         old = last_output.get(key, None)

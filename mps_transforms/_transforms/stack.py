@@ -14,12 +14,10 @@ from .._transfer.layers import flatten
 
 def env_of(transform: Transform) -> EnvBase | None:
     """Return the env that contains `transform`, if any. Unlike `container`, this doesn't raise in a replay buffer."""
-    holder = _upstream.direct_container(
-        transform
-    )  # The Compose, the env or the buffer that directly contains the transform.
-    if isinstance(holder, Transform):
-        return env_of(holder)
-    return holder if isinstance(holder, EnvBase) else None
+    container = _upstream.direct_container(transform)  # A `Compose`, an env, a replay buffer or `None`.
+    if isinstance(container, Transform):
+        return env_of(container)
+    return container if isinstance(container, EnvBase) else None
 
 
 def stack_of(env: EnvBase | None) -> list[Transform]:
@@ -28,13 +26,11 @@ def stack_of(env: EnvBase | None) -> list[Transform]:
 
 
 def transforms_before(transform: Transform) -> list[Transform]:
-    """Return the transforms that come before `transform` in its env. Outside an env there are none."""
     stack = stack_of(env_of(transform))
     return stack[: stack.index(transform)] if transform in stack else []
 
 
 def transforms_after(transform: Transform) -> list[Transform]:
-    """Return the transforms that come after `transform` in its env. Outside an env there are none."""
     stack = stack_of(env_of(transform))
     return stack[stack.index(transform) + 1 :] if transform in stack else []
 

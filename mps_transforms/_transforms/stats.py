@@ -139,7 +139,7 @@ class Accumulator:
 
 
 class RunningStats(nn.Module):
-    """The statistics of one or more normalisers. Normalisers that share their statistics hold the same object.
+    """The statistics of one or more normalisers. Its *holders* are the normalisers that use it.
 
     The buffers `loc`, `scale` and `standard_normal` mean what they mean in TorchRL's `ObservationNorm`. The normaliser
     saves them under its own name, as TorchRL does, so they aren't persistent here.
@@ -172,11 +172,11 @@ class RunningStats(nn.Module):
         self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def tensors(self) -> tuple[Tensor, ...]:
-        """`loc`, `scale` and `standard_normal`, read at one moment, since another thread may be replacing them."""
+        """`loc`, `scale` and `standard_normal`, read atomically, since another thread may be replacing them."""
         return tuple(self._buffers.values())  # type: ignore[arg-type]
 
     def set(self, loc: Tensor, scale: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        """Replace `loc` and `scale` at one moment, converted to suit data of `dtype` on `device`."""
+        """Replace `loc` and `scale` atomically, converted to suit data of `dtype` on `device`."""
         dtype = real_dtype(dtype)
         self._buffers.update(loc=move_and_convert(loc, dtype, device), scale=move_and_convert(scale, dtype, device))
 
@@ -215,7 +215,7 @@ class RunningStats(nn.Module):
         return Moments(frames, mean.clone(), std.square() * (frames - 1))
 
     def all_moments(self) -> Moments:
-        """The moments of all frames so far, pending ones included, as a state dict holds them."""
+        """The moments of all frames so far, pending ones included, for a state dict."""
         pending = Moments() if self.is_in_worker else self.pending.moments()
         return self.moments_in_use().merged(pending)
 
@@ -239,7 +239,6 @@ class RunningStats(nn.Module):
         self._holders.add(normaliser)
 
     def holders(self) -> list[Any]:
-        """The normalisers that use these statistics."""
         return [normaliser for normaliser in self._holders if normaliser.stats is self]
 
     def separate_copy(self) -> RunningStats:
