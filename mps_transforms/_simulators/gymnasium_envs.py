@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper, set_gym_backend
 
 from .. import _upstream
 
-keeps_stock_spaces = contextvars.ContextVar("as_in_torchrl", default=False)
+keeps_stock_spaces = contextvars.ContextVar("keeps_stock_spaces", default=False)
 """While this is true, `shift_discrete_spaces` leaves an env alone.
 
 It is set while `mps_transforms.install()` takes over a collector of a program written for plain TorchRL. Such a program

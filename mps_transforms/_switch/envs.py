@@ -234,7 +234,7 @@ def _rollout(stock: Callable[..., Any], env: EnvBase, *args: Any, **kwargs: Any)
 
 def _add_transform(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: Any) -> EnvBase:
     """Handle `append_transform` and `insert_transform`. A proxy adds the transform to its CPU env if it can."""
-    transform = kwargs.get("transform") or args[-1]
+    transform = kwargs["transform"] if "transform" in kwargs else args[-1]
     if _casts_to_mps_in(transform) and not needs_the_device(transform):
         moved_env = env.to("mps")  # This is in place. If it makes a proxy, that uploads the data instead.
         if isinstance(moved_env, Proxy):
