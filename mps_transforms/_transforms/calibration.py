@@ -103,20 +103,22 @@ def calibrate_on_data(
 def check_frames(name: str, frames: object, fewest: int = 2) -> int:
     """Return `frames`, the value of the argument `name`, as an integer. Raise unless it is at least `fewest`."""
     if not isinstance(frames, Real) or not math.isfinite(frames) or frames % 1 or frames < fewest:
-        raise ValueError(f"{name}={frames!r} can't give a standard deviation. Use a whole number of at least 2.")
+        raise ValueError(f"{name}={frames!r} can't give a standard deviation. Use a whole number of at least {fewest}.")
     return int(float(frames))
 
 
 @contextlib.contextmanager
 def restored_on_error(norms: Sequence[ObservationNorm]) -> Iterator[None]:
     """Put the statistics of `norms` back if the block fails."""
-    saved = [(norm, norm.stats.tensors(), norm.stats.moments) for norm in norms]
+    saved = [(norm, norm.stats.tensors(), norm.stats.separate_copy()) for norm in norms]
     try:
         yield
     except BaseException:
-        for norm, tensors, moments in saved:
+        for norm, tensors, before in saved:
             norm.loc, norm.scale, norm.standard_normal = tensors
-            norm.stats.moments = moments
+            norm.stats.moments = before.moments
+            norm.stats.pending = before.pending  # Frames that running statistics have counted, and not yet merged.
+            norm.stats.revision = before.revision
             norm.refresh_specs()
         raise
 

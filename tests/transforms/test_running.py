@@ -367,3 +367,16 @@ def test_a_bad_dataset_is_refused_by_name_and_changes_nothing(data, message):
     with pytest.raises((ValueError, KeyError, TypeError), match=message):
         env.init_stats(data=data())
     torch.testing.assert_close(env.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_load_that_fails_keeps_the_frames_that_were_counted_but_not_yet_merged():
+    env = ready("Pendulum-v1", normalize=True, stats="running")
+    older = env.state_dict()
+    data = env.reset()
+    for _ in range(5):
+        data = env.step_mdp(env.rand_step(data))
+    before = env.state_dict()
+    assert before["transforms.0.count"] > older["transforms.0.count"]
+    with pytest.raises((RuntimeError, ValueError, KeyError)):
+        env.load_state_dict(older | {"transforms.9.unknown": torch.ones(1)})
+    assert env.state_dict()["transforms.0.count"] == before["transforms.0.count"]
