@@ -363,7 +363,7 @@ def unsupported_option(options: dict[str, Any], lean: bool | None, actor_device:
     if lean is False:
         return Unsupported("the collector has lean=False")
     if actor_device != CPU:
-        return Unsupported("the actor is on the device")
+        return Unsupported("the policy acts on the device")
     if options.get("replay_buffer") is not None and not options.get("extend_buffer", True):
         return Unsupported("the collector has extend_buffer=False")
     for name in _OPTIONS_FOR_TORCHRLS_LOOP:

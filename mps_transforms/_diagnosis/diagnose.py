@@ -21,9 +21,10 @@ from torchrl.envs import EnvBase, Transform
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from .._collectors.lean.plan import describe, make_plan
+from .._collectors.offload import fallback_reason
 from .._envs.simulator import computes_on_cpu_but_reports_device, make_env
 from .._objects.preserve import close, preserved, preserved_env, preserved_random_state
-from .._transfer.devices import DeviceLike, refuse_default_device, resolve_device
+from .._transfer.devices import CPU, DeviceLike, device_of, refuse_default_device, resolve_device
 from .._transfer.layers import EnvProxy
 from .._transfer.specs import wide_keys
 from .._transforms.casts import DeviceCast
@@ -97,7 +98,7 @@ def diagnose(
             with preserved(policy):
                 findings += check_policy(policy, plain_env, reset_data, chosen_device, for_mps)
         if plain_env is not None and reset_data is not None:
-            collector_path = f"make_collector takes {describe(make_plan(plain_env, policy))}."
+            collector_path = _describe_collector(plain_env, policy, chosen_device)
             switch_lines += _describe_switch(users_env, policy, replay_buffer, reset_data)
         if replay_buffer is not None:
             findings += check_buffer(replay_buffer, reset_data, device_type)
@@ -192,6 +193,15 @@ def _check_float64_specs(env: EnvBase, simulator: EnvBase, moves_simulator: bool
             "env.to('mps') and Collector(device='mps') move the simulator too."
         )
         yield Finding("float64", listed(simulator_keys), cause, ready_call)
+
+
+def _describe_collector(env: EnvBase, policy: Any, device: torch.device | None) -> str:
+    """Say which loop `make_collector` would take for a learner on `device`, and why."""
+    policy_device = device_of(policy) or device
+    reason = None if policy_device is None or policy_device == CPU else fallback_reason(policy, env, policy_device)
+    if reason is not None:
+        return f"make_collector takes TorchRL's loop, and the policy acts on the device, because {reason}."
+    return f"make_collector takes {describe(make_plan(env, policy))}."
 
 
 def _describe_switch(env: EnvBase, policy: Any, buffer: ReplayBuffer | None, data: TensorDictBase) -> Iterator[str]:

@@ -14,7 +14,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import ActionMask, GymWrapper, PendulumEnv, Transform, TransformedEnv
 from torchrl.modules import AdditiveGaussianModule
 
-from mps_transforms import install, make_collector
+from mps_transforms import diagnose, install, make_collector
 
 pytestmark = pytest.mark.only_on("mps", "cuda")
 
@@ -88,6 +88,11 @@ def test_such_a_policy_acts_on_the_device_and_one_log_line_says_why(make, caplog
         torch.testing.assert_close(batch["action"], policy(batch.exclude("action"))["action"].detach())
     (line,) = [record.message for record in caplog.records if record.name == "mps_transforms"]
     assert "as in stock TorchRL" in line and "because" in line
+
+
+def test_diagnose_says_that_the_policy_would_act_on_the_device():
+    policy, _ = closes_over_a_tensor()
+    assert "acts on the device, because its code" in diagnose(ready("Pendulum-v1"), policy, device=DEVICE).path
 
 
 @pytest.mark.parametrize("make", ODD)

@@ -69,7 +69,7 @@ def test_frames_that_can_not_be_stacked_go_to_torchrls_loop():
         ({"lean": False}, "lean=False"),
         ({"compact_obs": True}, "compact_obs="),
         ({"replay_buffer": ReplayBuffer(storage=LazyTensorStorage(9)), "extend_buffer": False}, "extend_buffer=False"),
-        pytest.param({"act_on": "device"}, "actor is on the device", marks=pytest.mark.only_on("mps", "cuda")),
+        pytest.param({"act_on": "device"}, "policy acts on the device", marks=pytest.mark.only_on("mps", "cuda")),
     ],
 )
 def test_so_does_an_argument(options, reason):
