@@ -49,7 +49,8 @@ def stored_on(buffer: Any) -> torch.device | None:
         current = accelerator_of(_contents(buffer.storage))
     else:
         current = resolve_device(named) if is_accelerator(named) else None
-    if current is None and hasattr(buffer, "sample_path"):  # `ready_buffer` has noted the original device there.
+    if current is None and hasattr(buffer, "sample_path"):
+        # `ready_buffer` has moved this storage to the CPU, and has noted the storage's original device.
         return buffer.sample_path.declared
     return current
 

@@ -49,8 +49,8 @@ class Report:
         path: A sentence on whether `make_collector` would use its own faster loop (the lean path) or TorchRL's loop
             for this env and policy, and why. It is empty if the env fails.
         advice: What works, but makes a learner synchronise with the GPU needlessly. Advice doesn't affect `ok`.
-        switch: Sentences on whether `install()` (the switch) would change how the env, its collector and the buffer
-            run on `mps`, and why.
+        switch: Sentences on whether `mps_transforms.install()`, which patches TorchRL, would change how the env, its
+            collector and the buffer run on `mps`, and why.
     """
 
     findings: list[Finding]

@@ -155,7 +155,7 @@ def calls_public_step(env: EnvBase) -> bool:
     """Whether stepping `env` calls its simulator's public `step` and `reset`, which the user may have overridden.
 
     TorchRL's `TransformedEnv` calls only `_step` and `_reset`. An env from `mps_ready`, which is a `CastEnv`, behaves
-    like the env that it was made from, and has stored that env's answer as `enters_publicly`.
+    like the env that it was made from, and its stack of transforms stores this function's result for that env.
     """
     simulator, _ = unwrap(env)
     return simulator is env or (isinstance(env, CastEnv) and env.transform.enters_publicly)
@@ -199,7 +199,7 @@ def batch_recipe(env: BatchedEnvBase | BatchEnv) -> Callable[[], EnvBase]:
     """Return a maker of a batch like `env`, with its sub-envs on the CPU. A `BatchEnv` is rebuilt without helpers."""
     if isinstance(env, BatchEnv):
         vector_env = _upstream.wrapped(env)
-        return functools.partial(make_batch, vector_env.make, env.numel())
+        return functools.partial(make_batch, vector_env.make, env.numel())  # `make` builds one sub-env.
     makers = on_cpu(env.create_env_fn) if has_sub_envs_on_the_device(env) else env.create_env_fn
     batch_class = type(env)
     options = constructor_options(env)

@@ -2,7 +2,8 @@
 
 Each is a `ReadyEnv`, which `mps_ready` builds: its simulator and transforms run on the CPU, and its data arrives on
 the device as float32. Given a `ReadyEnv`, `mps_ready` adds transforms and normalisation to that env.
-`norm_options` are the arguments of `mps_ready` for the normaliser's statistics: `stats` and `stats_frames`.
+`norm_options` are the arguments of `mps_ready` for the normaliser's statistics. `stats` is "fixed", "running" or
+an env to share statistics with, and `stats_frames` is the number of random frames that calibrate them.
 """
 
 from __future__ import annotations

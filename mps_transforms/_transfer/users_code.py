@@ -63,8 +63,8 @@ def is_stock_class(cls: type) -> bool:
 def is_stock_pytorch() -> bool:
     """Whether nobody has patched `Tensor`, `torch.functional` or `torch.nn.functional`.
 
-    Code that records operations with a `TorchFunctionMode` must ask first. These functions hand themselves to the mode
-    by name, so the mode would call a patch from inside that patch, and the patch would run twice.
+    Code that records operations with a `TorchFunctionMode` must ask first. A patch calls PyTorch's own function, which
+    looks up its own name to tell the mode what to call. That lookup finds the patch, so the patch would run twice.
     """
     return not any(map(_is_patched, (torch.Tensor, torch.functional, torch.nn.functional)))
 
@@ -83,7 +83,10 @@ def replaced_methods(thing: object) -> list[str]:
 
 
 def _is_bound_to(method: Any, thing: object) -> bool:
-    """Whether `method` is bound to `thing`, or to a proxy that shares the `__dict__` of `thing`."""
+    """Whether `method` is bound to `thing`, or to an object with the same `__dict__`.
+
+    Under `install()`, an env and the proxy that stands for it on the device share one `__dict__`.
+    """
     owner = getattr(method, "__self__", None)
     return getattr(owner, "__dict__", None) is vars(thing)
 
@@ -100,7 +103,8 @@ def _is_patched(owner: Any) -> bool:
     if len(values) == len(cached_values) and all(map(operator.is_, values, cached_values)):
         return is_patched
     if owner is torch.Tensor or not isinstance(owner, type):
-        # `Tensor` and modules have built-in functions of their own, so only the user's callables count as patches.
+        # In an ordinary class, a built-in function such as `np.sign` must be a patch. `Tensor` and Python modules have
+        # built-in functions of their own, so there only the user's callables count as patches.
         is_patched = any(map(_is_users_callable, values))
     else:
         is_patched = any(map(_is_patched_method, values))
