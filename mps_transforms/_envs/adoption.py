@@ -11,6 +11,7 @@ package's subclass, which keeps its statistics in a `RunningStats` object that s
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Iterable
 from types import MethodType
 from typing import Any
@@ -152,9 +153,11 @@ def upgrade_stock_normaliser(transform: Transform) -> None:
 def as_transforms(items: Iterable[Any]) -> list[Transform]:
     """Return one flat list from transforms, `Compose`s, functions of a tensordict, and nested lists of all three."""
     transforms = []
-    for item in items:
+    pending = deque(items)
+    while pending:
+        item = pending.popleft()
         if isinstance(item, list | tuple):
-            transforms += as_transforms(item)
+            pending.extendleft(reversed(item))
         elif isinstance(item, Transform):
             transforms += flatten(item)
         elif isinstance(item, type):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
+import weakref
 from collections.abc import Iterator
 from multiprocessing.sharedctypes import Synchronized
 from types import FunctionType
@@ -32,7 +33,7 @@ def named_objects(root: Any, name: str) -> Iterator[tuple[str, Any]]:
 
     `name` is the expression for `root`. A network that a function keeps in a closure or a global is included.
     """
-    for visit in walk(root, also=_networks_in_code):
+    for visit in walk(root, also=_networks_in_code, skip=_is_link_to_an_owner):
         yield _expression(visit, name), visit.value
 
 
@@ -47,7 +48,7 @@ def tensors_and_specs(root: Any, name: str) -> dict[str, Tensor | TensorSpec]:
 def preserved(*roots: Any) -> Iterator[None]:
     """After the block, restore the values and the attributes of every object in `roots`, in place."""
     with contextlib.ExitStack() as undo:
-        for visit in walk(roots, also=_networks_in_code):
+        for visit in walk(roots, also=_networks_in_code, skip=_is_link_to_an_owner):
             node = visit.value
             if isinstance(node, nn.UninitializedParameter | nn.UninitializedBuffer):  # Its first use changes its class.
                 undo.callback(setattr, node, "__class__", type(node))
@@ -120,6 +121,11 @@ def _networks_in_code(value: Any) -> Children:
     elif isinstance(value, nn.Module):
         for method in methods_of(type(value)):
             yield from _networks_in_code(method)
+
+
+def _is_link_to_an_owner(value: Any) -> bool:
+    """Tell whether `value` is a weak reference to a module, such as a transform has to the `Compose` around it."""
+    return isinstance(value, weakref.ref) and isinstance(value(), nn.Module)
 
 
 class _Variable(str):

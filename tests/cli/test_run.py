@@ -170,8 +170,8 @@ def test_a_missing_script_is_refused_in_one_line(words, hint, capsys):
 def test_the_import_hook_imports_nothing_itself():
     program = """
 import sys
-from mps_transforms._switch.sources import read_sources
-read_sources(False)
+from mps_transforms._switch.sources import inspect_program_code
+inspect_program_code(False)
 before = set(sys.modules)
 import colorsys
 print(*set(sys.modules) - before)

@@ -64,9 +64,10 @@ def test_a_transform_with_parameters_gets_float32_on_its_own_device(device):
     batch = make_collector(env, linear_policy(3), act_on="device", frames_per_batch=12).next()
     assert_on(batch)
     assert on_cpu(batch)["next", "episode_reward"].max().item() == pytest.approx(0.5)
+    assert_on(make_collector(env, linear_policy(3), frames_per_batch=4).next())
     if device != CPU:
         with pytest.raises(ValueError, match="act_on='device'"):
-            make_collector(env, linear_policy(3), frames_per_batch=4)
+            make_collector(env, linear_policy(3), act_on="cpu", frames_per_batch=4)
 
 
 def test_init_stats_finds_the_normalisers_and_fails_as_a_whole():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from device import DEVICE, NAME
+from device import DEVICE
 from kit import Wide, ready
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -25,7 +25,8 @@ def data():
 def collect(**options):
     net = torch.nn.Linear(3, 1).to(DEVICE)
     net.history = deep(lambda inner: [inner], net.bias)
-    make_collector(ready(Wide()), TensorDictModule(net, ["observation"], ["action"]), frames_per_batch=2, **options)
+    policy = TensorDictModule(net, ["observation"], ["action"])
+    return make_collector(ready(Wide()), policy, frames_per_batch=2, **options)
 
 
 def store(frame):
@@ -40,7 +41,6 @@ WAYS = {
     "a frame": lambda: store(data()),
     "a frame of dicts": lambda: store(deep(lambda inner: {"a": inner}, torch.ones(1))),
     "a worker's policy": lambda: collect(num_collectors=1),
-    **({} if NAME == "cpu" else {"a policy": collect}),
 }
 
 
@@ -48,6 +48,10 @@ WAYS = {
 def test_it_is_refused(way):
     with pytest.raises(ValueError, match="32 levels"):
         WAYS[way]()
+
+
+def test_a_policy_in_one_process_may_nest_at_will():
+    assert collect().next()["action"].shape == (2, 1)
 
 
 def test_lists_of_transforms_may_nest_at_will():
