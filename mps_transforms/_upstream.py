@@ -7,8 +7,8 @@ where a test checks it on a live object, so a release that renames it fails ther
 from __future__ import annotations
 
 import functools
-import inspect
 import re
+import sys
 import traceback
 import weakref
 from collections.abc import Sequence
@@ -186,7 +186,8 @@ def background_job() -> str | None:
     TorchRL doesn't mark its threads, so this reads the call stack. Its threads begin in a private function of TorchRL,
     whereas a user's thread can only enter TorchRL through a public one.
     """
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    # Start at the caller. A list with this function's own frame would be a cycle, and would keep a whole batch alive.
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     for frame in reversed(frames):  # From the outermost.
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         starts_the_thread = module.startswith(("threading", "concurrent."))

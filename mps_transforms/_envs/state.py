@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import inspect
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
@@ -292,7 +292,7 @@ def _is_saving_a_checkpoint() -> bool:
     Only the call stack can tell, because `Checkpoint` passes no argument and has no hook. Encoding float64 for every
     caller is no alternative: other callers read the statistics, or load them into a plain TorchRL env.
     """
-    frames = traceback.walk_stack(inspect.currentframe())
+    frames = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_globals.get("__name__") == "torchrl.checkpoint._checkpoint" for frame, _ in frames)
 
 

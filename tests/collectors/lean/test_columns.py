@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import pytest
@@ -15,7 +16,9 @@ def test_a_batch_that_is_stored_in_parts_is_the_same(held, envs, monkeypatch):
     on_both_paths(lambda: (ready(lambda: Drift(sees="dict"), num_envs=envs), edits_its_input), init_random_frames=1)
 
 
-def test_a_batch_that_the_user_has_dropped_is_gone_before_the_next_is_delivered():
+def test_a_batch_that_the_user_has_dropped_is_gone_before_the_next_is_delivered(request):
+    gc.disable()  # A reference cycle must not pass by luck.
+    request.addfinalizer(gc.enable)
     earlier, alive = [], []
 
     def postproc(batch):
