@@ -173,10 +173,15 @@ def choose_act_on(policy: Any, env: EnvBase, device: torch.device) -> str:
         reason = fallback_reason(policy, env, device)
     if reason is None:
         return "cpu"
+    log_fallback(device, reason)
+    return "device"
+
+
+def log_fallback(device: torch.device, reason: str) -> None:
+    """Tell the user that the policy acts on `device`. `reason` is worded to come after "because"."""
     logging.getLogger("mps_transforms").warning(
         "The policy acts on %s, as in stock TorchRL, and waits for it at each step, because %s.", device.type, reason
     )
-    return "device"
 
 
 def _user_envs(

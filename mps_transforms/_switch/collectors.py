@@ -16,14 +16,14 @@ from typing import Any
 import torch
 from torchrl.collectors import Collector, MultiCollector
 from torchrl.collectors.distributed import RayCollector
-from torchrl.envs import EnvBase, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase, StepCounter, Transform, TransformedEnv
 from torchrl.modules import RandomPolicy
 
 from .._collectors.arguments import DEVICE_ARGUMENTS, as_list, backend_of
 from .._collectors.base import CurrentCollector
 from .._collectors.delivery import Delivery
 from .._collectors.local import counts_steps
-from .._collectors.make_collector import build_collector, choose_act_on
+from .._collectors.make_collector import build_collector, choose_act_on, log_fallback
 from .._collectors.policy import output_keys
 from .._diagnosis.reasons import Call, asked_device, asks_for_mps, needs_the_device, reason_for
 from .._envs.assembly import skips_calibration, temporarily_set
@@ -159,19 +159,22 @@ def _pop_devices(options: dict[str, Any]) -> dict[str, torch.device]:
 def _where_to_act(policy: Any, env: EnvBase) -> dict[str, Any]:
     """Return the arguments of `make_collector` that put the policy on the CPU if possible, and else on the device."""
     mps = resolve_device("mps")
-    if _env_needs_the_device(env) or choose_act_on(policy, cpu_env_of(env), mps) == "device":
-        return {"act_on": "device", "policy_device": device_of(policy) or mps}
-    return {"act_on": "cpu"}
+    part = _part_on_the_device(env)
+    if part is not None:
+        log_fallback(mps, f"the env's {type(part).__name__} runs there")
+    elif choose_act_on(policy, cpu_env_of(env), mps) == "cpu":
+        return {"act_on": "cpu"}
+    return {"act_on": "device", "policy_device": device_of(policy) or mps}
 
 
-def _env_needs_the_device(env: EnvBase) -> bool:
-    """Whether the base env of `env`, or one of its transforms, computes on the device."""
+def _part_on_the_device(env: EnvBase) -> EnvBase | Transform | None:
+    """Return the base env of `env` if it computes on the device, or else the first transform that does, or `None`."""
     base_env, transforms = unwrap(env)
     if data_device_of(base_env) != CPU:
-        return True
+        return base_env
     # `needs_the_device` is true of any transform with weights, but one whose weights are on the CPU computes there.
     without_cpu_weights = [each for each in transforms if all(map(is_on_device, each.parameters()))]
-    return any(map(needs_the_device, without_cpu_weights))
+    return next(filter(needs_the_device, without_cpu_weights), None)
 
 
 def _cpu_sources(sources: Any) -> Any:

@@ -154,6 +154,22 @@ def test_under_the_switch_the_envs_own_random_actions_obey_its_mask():
         assert Collector(env, env.rand_action, frames_per_batch=30).next()["next", "reward"].sum().item() == 0
 
 
+@pytest.mark.only_on("mps")
+def test_under_the_switch_the_log_names_a_transform_that_keeps_the_policy_on_the_device(caplog):
+    class Curiosity(Transform):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(3, 1, device=DEVICE)
+
+        def _step(self, tensordict, next_tensordict):
+            return next_tensordict.set("reward", self.net(next_tensordict["observation"]).detach())
+
+    with install():
+        env = TransformedEnv(GymWrapper(gymnasium.make("Pendulum-v1"), device=DEVICE), Curiosity())
+        Collector(env, acting(nn.Linear(3, 1, device=DEVICE)), frames_per_batch=3).next()
+    assert caplog.text.count("because the env's Curiosity runs there") == 1
+
+
 @pytest.fixture
 def process_group():
     from torch.testing._internal.distributed.fake_pg import FakeStore  # It opens no socket.

@@ -24,7 +24,6 @@ from torchrl.modules import recurrent_mode
 
 from ... import _upstream
 from ..._changes import Watch, dict_of_class
-from ..._transfer.tensors import fits_numpy
 from ..._transfer.users_code import is_users, watching_calls
 from .replay import Call, compile_replay, tensors_in
 from .settings import Settings
@@ -205,9 +204,6 @@ def _make_replay(
     """
     if _reveals_changing_data(calls, inputs):
         return None
-    branched_on = [tensor for tensor in _revealed_tensors(calls) if id(tensor) in settings.tensor_ids]
-    if not all(fits_numpy(tensor) for tensor in branched_on):  # Contents are compared through NumPy.
-        return None
     updated = inputs[-1]
     outputs = {key: leaf for key, leaf in result.items() if not _is_same_leaf(leaf, updated.get(key))}
     if not all(isinstance(leaf, Tensor) for leaf in outputs.values()):
@@ -215,6 +211,7 @@ def _make_replay(
     removed_keys = [key for key in updated if key not in result]
     replay = compile_replay(_needed_calls(calls, outputs), inputs, outputs, removed_keys, settings.tensor_ids)
     if replay is not None:
+        branched_on = [tensor for tensor in _revealed_tensors(calls) if id(tensor) in settings.tensor_ids]
         settings.watch_contents(branched_on)
     return replay
 

@@ -7,7 +7,6 @@ equivalent was made. *Values* are a step's data as a flat dict of NumPy arrays.
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from ..._changes import Watch
 from ..._objects.contents import is_container, walk
-from .values import Values, as_value
+from .values import Values
 
 GLOBAL_HOOKS = (torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks)
 """The dicts of the hooks that PyTorch runs around the `forward` of every module."""
@@ -54,7 +53,7 @@ class Settings:
     def watch_contents(self, tensors: Iterable[Tensor]) -> None:
         """Also count a write to one of `tensors` as an edit. Use this for tensors on which the stock code branches."""
         for tensor in tensors:
-            self._attributes.add_reading(functools.partial(_contents, tensor))
+            self._attributes.add_reading(tensor.tolist)
 
     def is_unchanged_since_last_batch(self) -> bool:
         """Check the attributes, and also each tensor's dtype, shape and device, which is too slow for every step."""
@@ -76,10 +75,6 @@ def _hooks_unrelated_to_forward(owner: Any) -> Iterator[Any]:
         for name, value in vars(module).items():
             if re.fullmatch("_.*(backward|state_dict).*hooks|_forward.*(with_kwargs|always_called)", name):
                 yield value
-
-
-def _contents(tensor: Tensor) -> bytes:
-    return as_value(tensor).tobytes()
 
 
 def _layout(array: Any) -> tuple[Any, ...] | None:
