@@ -42,7 +42,9 @@ def stock(workload, frames, history):
 
 
 if __name__ == "__main__":
-    print("| The tutorial's actor holds | Stock TorchRL, ms a batch | mps-transforms |\n| --- | --- | --- |")
+    print(
+        "| The tutorial's policy, with | Stock TorchRL, ms a batch | mps-transforms, ms a batch |\n| --- | --- | --- |"
+    )
     for history in HISTORIES:
         entries = {make.__name__: (make, WORKLOADS["tutorial"], 1, {"history": history}) for make in (stock, ours)}
         times = (f"{1000 * mean(seconds):.1f}" for seconds, _, _ in race(entries, repeats=1).values())

@@ -1,77 +1,155 @@
-"""The frames that `ppo --env Hopper-v5 --preset wide` needs for a return of 2,500, on the CPU.
+"""The time to a trained agent: `ppo --env Hopper-v5 --preset wide`, and Stable-Baselines3 with the same settings.
 
-A run is stopped once its last 100 training episodes average that.
+A run ends when its last 100 training episodes average 2,500, or after 2.5 million frames. Both libraries train on the
+CPU, with all cores. The two runs of a seed take turns, so that a change in the machine's speed affects both alike.
+A run's seconds are those of its own turns, from the start of its process.
 
 usage: python benchmarks/hopper.py [--seeds 0 1 ...] [--out runs/hopper] [--keep] [--chart FILE]
 """
 
 import argparse
+import collections
+import contextlib
 import csv
-import os
-import signal
+import json
+import math
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-TARGET, WINDOW = 2500, 100
-COMMAND = [sys.executable, "-m", "mps_transforms"]
+from turns import take_turns
 
+from mps_transforms._ppo.settings import merged_settings
 
-def curve(folder):
-    """After each batch, the frames so far and the mean return of the last episodes."""
-    returns, points = [], {}
-    if (file := folder / "metrics.csv").exists():
-        for row in csv.DictReader(file.read_text().splitlines()):
-            returns += [float(row["mean_return"] or 0)] * int(row["episodes"])
-            points[int(row["frames"])] = sum(returns[-WINDOW:]) / max(1, len(returns[-WINDOW:]))
-    return points
+TARGET_RETURN = 2500
+EPISODES = 100
+MAX_FRAMES = 2_500_000
+TURN_SECONDS = 0.5
 
-
-def reached(folder):
-    return next((frames for frames, mean in curve(folder).items() if mean >= TARGET), None)
+OURS = "mps-transforms"
+PEER = "Stable-Baselines3"
+COLOURS = {OURS: "tab:blue", PEER: "tab:orange"}
 
 
-def train(seed, folder):
-    (folder / "metrics.csv").unlink(missing_ok=True)
-    options = f"ppo --env Hopper-v5 --preset wide --device cpu --overwrite --seed {seed} --out".split()
-    with subprocess.Popen([*COMMAND, *options, folder], env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
-        while process.poll() is None and not reached(folder):
-            time.sleep(2)
-        process.send_signal(signal.SIGTERM)
+class Point(NamedTuple):
+    """A run's progress after one batch."""
+
+    seconds: float
+    frames: int
+    mean_return: float
 
 
-def draw(folders, path):
+class Run:
+    """A training process, and the curve that its `metrics.csv` has shown so far."""
+
+    def __init__(self, arguments, metrics_file):
+        self.process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+        self.curve = []
+        self._metrics_file = metrics_file
+        self._returns = collections.deque(maxlen=EPISODES)
+
+    def read_new_rows(self, seconds):
+        """Add a point at `seconds` for each new row. The file has only the mean return of each batch's episodes."""
+        if self.process.poll() is not None:
+            raise SystemExit(f"{self.process.args} ended early.")
+        if not self._metrics_file.exists():
+            return
+        whole_lines, _, _ = self._metrics_file.read_text().rpartition("\n")
+        rows = list(csv.DictReader(whole_lines.splitlines()))
+        for row in rows[len(self.curve) :]:
+            if self.is_over():
+                return
+            if row["mean_return"]:
+                self._returns.extend([float(row["mean_return"])] * int(row["episodes"]))
+            mean_return = sum(self._returns) / max(1, len(self._returns))
+            self.curve.append(Point(seconds, int(row["frames"]), mean_return))
+
+    def is_over(self):
+        return bool(self.curve) and (is_trained(self.curve) or self.curve[-1].frames >= MAX_FRAMES)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+
+def is_trained(curve):
+    return curve[-1].mean_return >= TARGET_RETURN
+
+
+def race(seed):
+    """Train with both libraries, and return the curve of each."""
+    options = {"env": "Hopper-v5", "preset": "wide", "seed": seed}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        our_folder = Path(folder, "ours")
+        flags = [f"--{name}={value}" for name, value in (options | {"device": "cpu", "out": our_folder}).items()]
+        peer_script = Path(__file__).with_name("sb3_ppo.py")
+        peer_metrics = Path(folder, "peer.csv")
+        runs = {
+            OURS: Run(["-m", "mps_transforms", "ppo", *flags], our_folder / "metrics.csv"),
+            PEER: Run([peer_script, json.dumps(merged_settings(options)), peer_metrics], peer_metrics),
+        }
+        for run in runs.values():
+            cleanup.callback(run.stop)
+        seconds = collections.Counter()
+
+        def unfinished():
+            for run in runs.values():
+                run.read_new_rows(seconds[run.process.pid])
+            return [run.process.pid for run in runs.values() if not run.is_over()]
+
+        take_turns(unfinished, TURN_SECONDS, seconds)
+    return {name: run.curve for name, run in runs.items()}
+
+
+def print_table(curves):
+    """Print each run's frames and seconds. A run that never reached the target counts as the slowest in a median."""
+    print(f"| Seed | {' | '.join(map(str, curves))} | Median |\n" + "| --- " * (len(curves) + 2) + "|")
+    for name in (PEER, OURS):
+        own_curves = [by_library[name] for by_library in curves.values()]
+        frames = [curve[-1].frames / 1e6 if is_trained(curve) else math.inf for curve in own_curves]
+        seconds = [curve[-1].seconds if is_trained(curve) else math.inf for curve in own_curves]
+        for unit, values, style in (("millions of frames", frames, ".2f"), ("seconds", seconds, ".0f")):
+            cells = ["never" if value == math.inf else format(value, style) for value in [*values, median(values)]]
+            print(f"| {name}, {unit} | {' | '.join(cells)} |")
+
+
+def draw(curves, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="Millions of frames", ylabel=f"Mean return of the last {WINDOW} episodes")
-    for seed, folder in folders.items():
-        points = curve(folder)
-        axes.plot([frames / 1e6 for frames in points], list(points.values()), label=f"seed {seed}")
-    axes.axhline(TARGET, color="grey", linestyle=":")
-    axes.set_title("ppo --env Hopper-v5 --preset wide")
-    axes.legend(loc="lower right")
+    axes = figure.add_subplot(xlabel="Seconds", ylabel=f"Mean return of the last {EPISODES} episodes")
+    legend = {}
+    for by_library in curves.values():
+        for name, curve in by_library.items():
+            seconds, _, returns = zip(*curve, strict=True)
+            (legend[name],) = axes.plot(seconds, returns, color=COLOURS[name], linewidth=1)
+    axes.axhline(TARGET_RETURN, color="grey", linestyle=":")
+    axes.set_title(f"PPO on Hopper-v5, {len(curves)} seeds of each library")
+    axes.legend(legend.values(), legend.keys(), loc="lower right")
     figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(6)))
-    parser.add_argument("--out", type=Path, default=Path("runs/hopper"))
-    parser.add_argument("--keep", action="store_true", help="read the runs that are there, and train none")
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
+    parser.add_argument("--out", type=Path, default=Path("runs/hopper"), help="where each seed's curves are saved")
+    parser.add_argument("--keep", action="store_true", help="train only the seeds that have no saved curves")
     parser.add_argument("--chart")
     args = parser.parse_args()
-    folders = {seed: args.out / str(seed) for seed in args.seeds}
-    for seed, folder in {} if args.keep else folders.items():
-        train(seed, folder)
-    print(f"| Seed | Frames to {TARGET:,} | Mean of 10 deterministic episodes at the end |\n| --- | --- | --- |")
-    for seed, folder in folders.items():
-        played = float(subprocess.check_output([*COMMAND, "play", folder], text=True).split()[-1])
-        frames = f"{reached(folder):,}" if reached(folder) else f"not within {max(curve(folder)):,}"
-        print(f"| {seed} | {frames} | {played:,.0f} |", flush=True)
+    args.out.mkdir(parents=True, exist_ok=True)
+    curves = {}
+    for seed in args.seeds:
+        file = args.out / f"{seed}.json"
+        if not (args.keep and file.exists()):
+            file.write_text(json.dumps(race(seed)))
+        saved = json.loads(file.read_text())
+        curves[seed] = {name: [Point(*point) for point in curve] for name, curve in saved.items()}
+    print_table(curves)
     if args.chart:
-        draw(folders, args.chart)
+        draw(curves, args.chart)
 
 
 if __name__ == "__main__":

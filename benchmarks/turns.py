@@ -10,9 +10,14 @@ import psutil
 TURN = 0.05  # Seconds: long enough to refill the processor's caches many times over.
 
 
-def take_turns(running, turn=TURN):
-    """Run the processes whose ids `running()` returns one at a time, until it returns none. Give each one's seconds."""
-    families, seconds = {pid: family_of(pid) for pid in running()}, collections.Counter()
+def take_turns(running, turn=TURN, seconds=None):
+    """Run the processes whose ids `running()` returns one at a time, until it returns none.
+
+    Return a `Counter` of each one's seconds. Pass your own as `seconds` to read it while the processes run.
+    """
+    if seconds is None:
+        seconds = collections.Counter()
+    families = {pid: family_of(pid) for pid in running()}
     try:
         for family in families.values():
             send(family, signal.SIGSTOP)
