@@ -88,7 +88,7 @@ def race(entries, repeats, timed=lambda name: True):
 def draw(speeds, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 10), layout="constrained")
+    figure = Figure(figsize=(10, 13), layout="constrained")
     for place, (title, bars) in enumerate(speeds.items(), 1):
         axes = figure.add_subplot(math.ceil(len(speeds) / 2), 2, place)
         colours = ["tab:blue" if name.startswith("mps-") else "darkgrey" for name in bars]
