@@ -54,7 +54,7 @@ class Run:
     def read_new_rows(self, seconds):
         """Add a point at `seconds` for each new row. The file has only the mean return of each batch's episodes."""
         if self.process.poll() is not None:
-            raise SystemExit(f"{self.process.args} ended early.")
+            raise SystemExit(f"{self.process.args} ended early, with the status {self.process.returncode}.")
         if not self._metrics_file.exists():
             return
         whole_lines, _, _ = self._metrics_file.read_text().rpartition("\n")
