@@ -16,8 +16,11 @@ PARTS = {  # A sample counts for the first whose modules are on the stack.
     "The transforms": ("mps_transforms._collectors.lean.transforms",),
     "The policy": ("mps_transforms._collectors.lean.policy", "mps_transforms._collectors.lean.recording"),
     "Moving the policy to the CPU and back": ("mps_transforms._collectors.offload",),
-    "Stacking and uploading the batch": ("mps_transforms._collectors.lean.loop", "mps_transforms._collectors.delivery"),
-    "The loop, and checking whether the program has edited the env or the policy": ("",),
+    "The loop over steps, and stacking and uploading the batch": (
+        "mps_transforms._collectors.lean.loop",
+        "mps_transforms._collectors.delivery",
+    ),
+    "Everything else": ("",),
 }
 
 
