@@ -1,8 +1,8 @@
-"""The time to a trained agent: `ppo --env Hopper-v5 --preset wide`, and Stable-Baselines3 with the same settings.
+"""The time to a trained Hopper, with `mps-transforms ppo --preset wide` and with Stable-Baselines3's PPO.
 
 A run ends when its last 100 training episodes average 2,500, or after 2.5 million frames. Both libraries train on the
-CPU, with all cores. The two runs of a seed take turns, so that a change in the machine's speed affects both alike.
-A run's seconds are those of its own turns, from the start of its process.
+CPU, with all cores. The two runs of a seed take turns: one process is paused while the other runs, so that a change in
+the machine's speed affects both alike. A run's seconds include its start-up, and leave out its pauses.
 
 usage: python benchmarks/hopper.py [--seeds 0 1 ...] [--out runs/hopper] [--keep] [--chart FILE]
 """
@@ -52,7 +52,10 @@ class Run:
         self._returns = collections.deque(maxlen=EPISODES)
 
     def read_new_rows(self, seconds):
-        """Add a point at `seconds` for each new row. The file has only the mean return of each batch's episodes."""
+        """Add a point at `seconds` for each new row.
+
+        A row has only the mean return of a batch's episodes, so that mean stands in for each of those episodes.
+        """
         if self.process.poll() is not None:
             raise SystemExit(f"{self.process.args} ended early, with the status {self.process.returncode}.")
         if not self._metrics_file.exists():
@@ -93,14 +96,15 @@ def race(seed):
         }
         for run in runs.values():
             cleanup.callback(run.stop)
-        seconds = collections.Counter()
+        seconds = collections.Counter()  # `take_turns` adds each turn to this, by process id.
 
-        def unfinished():
+        def read_progress():
+            """Extend the curves, and return the process ids of the runs that must go on."""
             for run in runs.values():
                 run.read_new_rows(seconds[run.process.pid])
             return [run.process.pid for run in runs.values() if not run.is_over()]
 
-        take_turns(unfinished, TURN_SECONDS, seconds)
+        take_turns(read_progress, TURN_SECONDS, seconds)
     return {name: run.curve for name, run in runs.items()}
 
 
