@@ -7,6 +7,8 @@ An env whose normalising can't be repeated on a single stored frame is refused.
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -19,6 +21,7 @@ from .. import _upstream
 from .._envs.adoption import duplicate
 from .._transfer.layers import unwrap
 from .._transfer.tensors import move_and_convert
+from .._transfer.trees import tensors_in
 from .._transforms.key_use import NORMALISERS, KeyUse, use_of
 from .._transforms.norm import ObservationNorm
 from .._transforms.raw import RAW, KeepRaw, raw_key
@@ -31,6 +34,9 @@ _REPEATABLE = (
 """The transforms after a normaliser that a buffer can repeat on its samples, since they need only one frame."""
 
 _LARGEST_ERROR = 0.05  # In standard deviations: how much storing a raw value in float32 may change a sample.
+
+# The memory of the normalised entries that buffers have delivered, for as long as the program still uses it.
+_delivered: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class LiveStats:
@@ -59,6 +65,27 @@ class LiveStats:
                 if value is not None:
                     level.set(recipe.key, recipe.apply(value))
         return data
+
+    def remember_delivered(self, sample: Any) -> None:
+        """Note that the program is getting `sample`, so that `check_are_not_samples` recognises it and its slices."""
+        _delivered.update(tensor.untyped_storage() for tensor in self._tensors_with_a_recipe(sample))
+
+    def check_are_not_samples(self, frames: Any) -> None:
+        """Refuse to store what a buffer has delivered. It would be taken for raw, and be normalised a second time."""
+        if any(tensor.untyped_storage() in _delivered for tensor in self._tensors_with_a_recipe(frames)):
+            raise ValueError(
+                "These frames were read from a buffer with stats=, so they are normalised, but this buffer stores raw "
+                "frames. To copy or edit whole frames, read them with buffer.storage[index]. To change one entry, "
+                "call buffer.set_at_(key, value, index)."
+            )
+
+    def _tensors_with_a_recipe(self, tree: Any) -> Iterator[Tensor]:
+        """Yield the tensors that have a recipe, from the tensordicts that `tree` has in lists, tuples and dicts."""
+        keys = [recipe.key for recipe in self._recipes]
+        next_keys = [("next", key) for key in keys]
+        for data in _upstream.tree_leaves(tree, is_leaf=is_tensor_collection):
+            if is_tensor_collection(data):
+                yield from tensors_in(data.select(*keys, *next_keys, strict=False))
 
     def _sync_with_env(self) -> None:
         """Make the recipes again if the env's transforms have changed, and check the statistics if those have."""

@@ -275,7 +275,10 @@ def call_with_cpu_arguments(buffer: Ready, name: str, stock: Callable[..., Any],
     _sync(buffer)
     path = buffer.sample_path
     given = (args, kwargs)
-    args, kwargs = downloaded(given if path.live_stats is None else as_raw(given))
+    if path.live_stats is not None:
+        args, kwargs = as_raw(given)
+        path.live_stats.check_are_not_samples((args, kwargs))
+    args, kwargs = downloaded((args, kwargs))
     if name in ("add", "extend", "__setitem__"):
         args, kwargs = like_the_stored_frames((args, kwargs), buffer)
 

@@ -122,6 +122,12 @@ class SamplePath:
 
         `info` has the sample's indices and priority weights. Every upload also converts float64 to float32.
         """
+        data, info = self._run_late_part(data, info)
+        if self.live_stats is not None:
+            self.live_stats.remember_delivered(data)
+        return data, info
+
+    def _run_late_part(self, data: Any, info: Any) -> tuple[Any, Any]:
         late, input_device = self._plan_late_part(data)
         if not late:
             data = self._normalised(data)

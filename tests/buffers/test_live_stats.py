@@ -221,3 +221,41 @@ def test_a_buffer_that_holds_normalised_frames_is_refused():
     buffer.extend(env.rollout(3).cpu())
     with pytest.raises(ValueError, match="before you fill it"):
         ready_buffer(buffer, DEVICE, stats=env)
+
+
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+@pytest.mark.parametrize(
+    "write_back",
+    [
+        lambda buffer, other: buffer.extend(buffer.sample(4)),
+        lambda buffer, other: buffer.add(buffer.sample(4)[1]),
+        lambda buffer, other: buffer.__setitem__(slice(2), buffer[:2]),
+        lambda buffer, other: buffer.update_(buffer[:].select(("next", "observation"))),
+        lambda buffer, other: other.extend(buffer[:]),
+    ],
+    ids=["extend", "add", "assign", "update_", "another buffer"],
+)
+def test_a_sample_is_not_stored_as_if_it_were_raw(write_back, device):
+    env = running()
+    buffer = ready_buffer(buffer_for(env), device)
+    other = buffer_for(env)
+    buffer.extend(env.rollout(5))
+    stored = buffer.storage[:].clone()
+    with pytest.raises(ValueError, match=r"normalised.*buffer\.storage\[index\].*set_at_"):
+        write_back(buffer, other)
+    assert (buffer.storage[:] == stored).all()
+    assert len(other) == 0
+
+
+def test_the_repairs_for_writing_a_sample_back_work():
+    env = running()
+    buffer, other = buffer_for(env), buffer_for(env)
+    buffer.extend(env.rollout(5))
+    other.extend(buffer.storage[:])
+    assert_is_current(other[:], env)
+
+    frames = buffer[:]
+    buffer.update_(frames.select("action"))  # The action isn't normalised, although it may share the sample's memory.
+    buffer.set_at_("action", frames["action"][:2] + 5, slice(2))
+    torch.testing.assert_close(buffer[:2]["action"].cpu(), frames["action"][:2].cpu() + 5)
+    assert_is_current(buffer[:], env)
