@@ -14,23 +14,19 @@ import csv
 import json
 import math
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from ppo_commands import OURS, PEER, ppo_command
 from turns import take_turns
-
-from mps_transforms._ppo.settings import merged_settings
 
 TARGET_RETURN = 2500
 EPISODES = 100
 MAX_FRAMES = 2_500_000
 TURN_SECONDS = 0.5
 
-OURS = "mps-transforms"
-PEER = "Stable-Baselines3"
 COLOURS = {OURS: "tab:blue", PEER: "tab:orange"}
 
 
@@ -45,10 +41,10 @@ class Point(NamedTuple):
 class Run:
     """A training process, and the curve that its `metrics.csv` has shown so far."""
 
-    def __init__(self, arguments, metrics_file):
-        self.process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    def __init__(self, library, options, folder):
+        self.process = subprocess.Popen(ppo_command(library, options, folder), stdout=subprocess.DEVNULL)
         self.curve = []
-        self._metrics_file = metrics_file
+        self._metrics_file = Path(folder, "metrics.csv")
         self._returns = collections.deque(maxlen=EPISODES)
 
     def read_new_rows(self, seconds):
@@ -85,17 +81,12 @@ def is_trained(curve):
 def race(seed):
     """Train with both libraries, and return the curve of each."""
     options = {"env": "Hopper-v5", "preset": "wide", "seed": seed}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
-        our_folder = Path(folder, "ours")
-        flags = [f"--{name}={value}" for name, value in (options | {"device": "cpu", "out": our_folder}).items()]
-        peer_script = Path(__file__).with_name("sb3_ppo.py")
-        peer_metrics = Path(folder, "peer.csv")
-        runs = {
-            OURS: Run(["-m", "mps_transforms", "ppo", *flags], our_folder / "metrics.csv"),
-            PEER: Run([peer_script, json.dumps(merged_settings(options)), peer_metrics], peer_metrics),
-        }
-        for run in runs.values():
-            cleanup.callback(run.stop)
+    with contextlib.ExitStack() as cleanup:
+        runs = {}
+        for library in (OURS, PEER):
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+            runs[library] = Run(library, options, folder)
+            cleanup.callback(runs[library].stop)
         seconds = collections.Counter()  # `take_turns` adds each turn to this, by process id.
 
         def read_progress():

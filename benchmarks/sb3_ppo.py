@@ -1,6 +1,6 @@
 """A run of `mps-transforms ppo` with Stable-Baselines3: the same settings, and the same evaluation at the end.
 
-usage: python benchmarks/sb3_ppo.py SETTINGS_AS_JSON [METRICS_FILE]
+usage: python benchmarks/sb3_ppo.py SETTINGS_AS_JSON METRICS_FILE
 """
 
 import csv
@@ -56,7 +56,7 @@ def train(metrics_file, env, envs, batch, minibatch, epochs, lr, hidden, frames,
         device="cpu",
         seed=seed,
     )
-    model.learn(frames, callback=WriteMetrics(metrics_file) if metrics_file else None)
+    model.learn(frames, callback=WriteMetrics(metrics_file))
     single = make(1, training=False, norm_reward=False)
     single.obs_rms = model.env.obs_rms
     return evaluate_policy(model, single, warn=False)[0]
@@ -64,5 +64,5 @@ def train(metrics_file, env, envs, batch, minibatch, epochs, lr, hidden, frames,
 
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
-    metrics_file = sys.argv[2] if len(sys.argv) > 2 else None
+    metrics_file = sys.argv[2]
     print(f"Mean return of 10 deterministic episodes: {train(metrics_file, **settings):.1f}")

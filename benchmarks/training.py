@@ -4,53 +4,58 @@ The settings are those of TorchRL's PPO tutorial. The two runs of a seed take tu
 by the clock.
 """
 
-import json
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
 import psutil
+from ppo_commands import OURS, PEER, ppo_command
 from turns import take_turns
 
-from mps_transforms._ppo.settings import merged_settings
-
-PEER = "Stable-Baselines3"
 SEEDS = [0, 1, 2, 3]
+TURN_SECONDS = 0.25
 
 
-def start(command):
-    variables = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=variables)
+class Result(NamedTuple):
+    mean_return: float
+    seconds: float
+    peak_mib: float
 
 
 def finish(process, seconds):
-    """The program's last number, its `seconds` and its peak memory in MiB."""
+    """Wait for a run that took `seconds`. The last number that it prints is the return of its final evaluation."""
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{process.args} failed")
-    return float(output.split()[-1]), seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    return Result(float(output.split()[-1]), seconds, usage.ru_maxrss / units_per_mib)
 
 
 def race(options):
-    with tempfile.TemporaryDirectory() as out:
-        flags = [f"--{name}={value}" for name, value in (options | {"device": "cpu", "out": out}).items()]
-        commands = {
-            PEER: ["-W", "ignore", str(Path(__file__).with_name("sb3_ppo.py")), json.dumps(merged_settings(options))],
-            "mps-transforms": ["-m", "mps_transforms", "ppo", *flags],
-        }
-        runs = {name: start(command) for name, command in commands.items()}
-        processes = [psutil.Process(process.pid) for process in runs.values()]
-        seconds = take_turns(lambda: [each.pid for each in processes if each.status() != psutil.STATUS_ZOMBIE], 0.25)
-        return {name: finish(process, seconds[process.pid]) for name, process in runs.items()}
+    """Train with both libraries, and return the result of each."""
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
+    with contextlib.ExitStack() as cleanup:
+        processes = {}
+        for library in (PEER, OURS):
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+            command = ppo_command(library, options, folder)
+            processes[library] = psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
+
+        def running():
+            return [process.pid for process in processes.values() if process.status() != psutil.STATUS_ZOMBIE]
+
+        seconds = take_turns(running, TURN_SECONDS)
+        return {library: finish(process, seconds[process.pid]) for library, process in processes.items()}
 
 
 def main():
     races = [race({"seed": seed}) for seed in SEEDS]
-    peer_seconds = mean(each[PEER][1] for each in races)
+    peer_seconds = mean(each[PEER].seconds for each in races)
     print("| Run | Return by seed | Mean | Seconds by seed | Speed | Peak MiB |\n" + "| --- " * 6 + "|")
     for name in races[0]:
         returns, seconds, memory = zip(*(each[name] for each in races), strict=True)
