@@ -20,7 +20,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP, RunningValueNorm
 
 from .. import SafeDeviceCast
-from .networks import init_orthogonal, input_specs, make_action_model, make_network
+from .networks import input_specs, make_action_model, make_network
 from .settings import Settings
 
 MAX_GRAD_NORM = 1.0
@@ -62,8 +62,8 @@ class LossTerms(NamedTuple):
 class Agent:
     """PPO's networks and optimiser for `env`, on `device`.
 
-    With the default settings, the agent is that of TorchRL's PPO tutorial. `settings.is_wide` tells whether the run
-    uses `--preset wide`, which starts from orthogonal weights and normalises the critic's targets.
+    `settings.is_wide` tells whether the run uses `--preset wide`, which normalises the critic's targets and estimates
+    advantages once a batch. Otherwise they are estimated before each epoch, as in TorchRL's PPO tutorial.
 
     Attributes:
         in_keys: The keys of the observations, in the order in which `net` and `critic` take them.
@@ -79,14 +79,8 @@ class Agent:
         specs_by_key = input_specs(env)
         self.in_keys = list(specs_by_key)
         specs = list(specs_by_key.values())
-        self.net = make_network(specs, lambda features: self.action_model.make_head(features, settings))
-        self.critic = make_network(specs, lambda features: MLP(features, 1, num_cells=list(settings.hidden)))
-        if settings.is_wide:
-            # With a small gain, the new actor's output is near 0, so it explores evenly whatever it observes.
-            init_orthogonal(self.net, output_gain=0.01)
-            init_orthogonal(self.critic, output_gain=1)
-        self.net.to(device)
-        self.critic.to(device)
+        self.net = make_network(specs, lambda features: self.action_model.make_head(features, settings)).to(device)
+        self.critic = make_network(specs, lambda features: MLP(features, 1, num_cells=list(settings.hidden))).to(device)
         self.actor = self.action_model.make_actor(self.net, self.in_keys)
         self.value_norm = RunningValueNorm(device=device) if settings.is_wide else None
         self.optimizer = FlatAdam([*self.net.parameters(), *self.critic.parameters()], settings.lr)
@@ -100,11 +94,8 @@ class Agent:
         estimator = AdvantageEstimator(batch, self.in_keys, self.settings)
         size = min(self.settings.minibatch, batch.numel())
         used_frames = batch.numel() // size * size  # Each epoch drops the frames that don't fill a minibatch.
-        # The advantages go stale as the critic learns, so they are estimated again. An epoch of `--preset wide` has
-        # only two optimiser steps by default, which is too few to be worth a new estimate.
-        epochs_per_estimate = 2 if self.settings.is_wide else 1
         for epoch in range(self.settings.epochs):
-            if epoch % epochs_per_estimate == 0:
+            if epoch == 0 or not self.settings.is_wide:
                 frames = self.prepare_frames(batch, estimator)
             order = torch.randperm(batch.numel(), device=batch.device)[:used_frames]
             epoch_terms = [self.update(minibatch) for minibatch in frames.minibatches(order, size)]

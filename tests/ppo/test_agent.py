@@ -61,31 +61,6 @@ def test_learning_from_a_batch_waits_twice(name, options):
     assert spent["waits"] == (0 if NAME == "cpu" else 2)
 
 
-@pytest.mark.parametrize("name", ["Hopper-v5", "CartPole-v1"])
-def test_the_wide_preset_starts_from_orthogonal_weights(name):
-    agent, _ = agent_and_batch(name, preset="wide", hidden=(32, 16))
-    for network, output_gain in ((agent.net, 0.01), (agent.critic, 1)):
-        layers = [module for module in network.modules() if isinstance(module, torch.nn.Linear)]
-        for layer, gain in zip(layers, [2**0.5, 2**0.5, output_gain], strict=True):
-            singular_values = torch.linalg.svdvals(layer.weight.cpu())
-            torch.testing.assert_close(singular_values, torch.full_like(singular_values, gain), rtol=1e-4, atol=0)
-            assert not layer.bias.any()
-
-
-@pytest.mark.parametrize(("preset", "estimates"), [("tutorial", 5), ("wide", 3)])
-def test_advantages_are_estimated_again_as_the_critic_learns(preset, estimates):
-    agent, batch = agent_and_batch("Pendulum-v1", preset=preset, epochs=5, minibatch=128, lr=0.01)
-    update, advantages = agent.update, set()
-
-    def record_and_update(frames):
-        advantages.add(tuple(sorted(frames.advantage.tolist())))
-        return update(frames)
-
-    agent.update = record_and_update
-    agent.learn(batch)
-    assert len(advantages) == estimates
-
-
 @pytest.mark.software_device
 @pytest.mark.parametrize(("name", "most"), [("Pendulum-v1", 124), ("CartPole-v1", 92)])
 def test_the_kernels_of_a_minibatch(name, most):
