@@ -11,7 +11,10 @@ PEER = "Stable-Baselines3"
 
 
 def ppo_command(library, options, folder):
-    """Return a command that trains with `options`, which are those of `ppo`, and writes `metrics.csv` into `folder`."""
+    """Return a command that trains, and writes `metrics.csv` into `folder`.
+
+    `options` is a dict of flags of the `ppo` command, such as `{"seed": 3}`.
+    """
     if library == OURS:
         flags = [f"--{name}={value}" for name, value in options.items()]
         return [sys.executable, "-m", "mps_transforms", "ppo", *flags, "--device=cpu", f"--out={folder}"]

@@ -1,7 +1,7 @@
 """Whole PPO runs on the CPU: `mps-transforms ppo`, and Stable-Baselines3 with the same settings.
 
-The settings are those of TorchRL's PPO tutorial. The two runs of a seed take turns, each with one thread, and are timed
-by the clock.
+Both use the defaults of `ppo`, which are the settings of TorchRL's PPO tutorial, and one thread. The two runs of a seed
+take turns: one process is paused while the other runs. A run's seconds are wall-clock time, without its pauses.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class Result(NamedTuple):
 
 
 def finish(process, seconds):
-    """Wait for a run that took `seconds`. The last number that it prints is the return of its final evaluation."""
+    """Read the result of a finished run. The last number that it printed is the return of its final evaluation."""
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:

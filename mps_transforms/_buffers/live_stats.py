@@ -2,7 +2,8 @@
 
 A *raw* value is one that hasn't been normalised. An env from `mps_ready(..., keep_raw=True)` delivers it under
 `("raw", key)`, beside the normalised `key`. `as_raw` prepares frames for writing, and `LiveStats` normalises samples.
-An env whose normalising can't be repeated on a single stored frame is refused.
+A *recipe* says how the env turns the raw value of one key into what the policy sees. An env is refused if the buffer
+can't reproduce that from a single stored frame.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _REPEATABLE = (
 
 _LARGEST_ERROR = 0.05  # In standard deviations: how much storing a raw value in float32 may change a sample.
 
-# The memory of the normalised entries that buffers have delivered, for as long as the program still uses it.
+# The storages of the normalised tensors that buffers have given to the program. A slice has the same storage.
 _delivered: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -80,7 +81,7 @@ class LiveStats:
             )
 
     def _tensors_with_a_recipe(self, tree: Any) -> Iterator[Tensor]:
-        """Yield the tensors that have a recipe, from the tensordicts that `tree` has in lists, tuples and dicts."""
+        """Yield the tensors whose keys have a recipe. `tree` may nest its tensordicts in lists, tuples and dicts."""
         keys = [recipe.key for recipe in self._recipes]
         next_keys = [("next", key) for key in keys]
         for data in _upstream.tree_leaves(tree, is_leaf=is_tensor_collection):
@@ -88,7 +89,7 @@ class LiveStats:
                 yield from tensors_in(data.select(*keys, *next_keys, strict=False))
 
     def _sync_with_env(self) -> None:
-        """Make the recipes again if the env's transforms have changed, and check the statistics if those have."""
+        """Renew the recipes if the env's transforms have changed. Check that float32 suffices for new statistics."""
         if self._env is not None:
             _, stack = unwrap(self._env)
             if stack != self._stack:
