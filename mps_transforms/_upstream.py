@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_leaves as tree_leaves  # It lists what `tree_map` would visit.
 from torch.utils._pytree import tree_map as tree_map  # It walks any state dict, and has no public name.
 from torchrl.data import ReplayBuffer, ReplayBufferEnsemble
 from torchrl.envs import EnvBase, Transform, VecNormV2

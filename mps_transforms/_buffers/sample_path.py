@@ -124,10 +124,11 @@ class SamplePath:
         """
         data, info = self._run_late_part(data, info)
         if self.live_stats is not None:
-            self.live_stats.remember_delivered(data)
+            self.live_stats.remember_delivered(data)  # The buffer then refuses to store this sample as raw frames.
         return data, info
 
     def _run_late_part(self, data: Any, info: Any) -> tuple[Any, Any]:
+        """Do the work of `finish`, and return the tensors that the program will get."""
         late, input_device = self._plan_late_part(data)
         if not late:
             data = self._normalised(data)

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torchrl import envs
 from torchrl.envs import EnvBase, Transform
 
@@ -327,4 +326,4 @@ def _is_not_plain_data(value: Any) -> bool:
 
 
 def _has_shared_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.is_shared() for leaf in tree_leaves(value))
+    return any(isinstance(leaf, Tensor) and leaf.is_shared() for leaf in _upstream.tree_leaves(value))
