@@ -8,6 +8,7 @@ but 8 units of each layer zeroed so that it compresses. Each `transforms-*.pickl
 format version.
 
 `run-2` and `run-2-images` are runs of format version 2 whose `best.pt` has no score. That of `run-2-scored` has one.
+`run-2` and `run-3`, which has format version 3, are runs of `--preset wide`.
 """
 
 import gzip
@@ -150,8 +151,8 @@ def test_a_saved_checkpoint_trains_on_and_plays(tmp_path):
     assert main(["play", str(tmp_path), "--episodes", "1"]) == 0
 
 
-@pytest.mark.parametrize("run", ["run-2", "run-2-images", "run-2-scored"])
-def test_a_saved_run_of_format_version_2_plays_and_trains_on(run, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("run", ["run-2", "run-2-images", "run-2-scored", "run-3"])
+def test_a_saved_run_plays_and_trains_on(run, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(SAVED.parent.parent / "benchmarks")
     folder = shutil.copytree(SAVED / run, tmp_path / "run")
     best = max(row["eval_return"] for row in metrics.read(folder / "metrics.csv", 128))
@@ -159,6 +160,28 @@ def test_a_saved_run_of_format_version_2_plays_and_trains_on(run, tmp_path, monk
     assert main(["ppo", "--resume", "--device", NAME, "--out", str(folder), "--frames", "192"]) == 0
     assert (folder / "metrics.csv").read_text().startswith((SAVED / run / "metrics.csv").read_text())
     assert torch.load(folder / "checkpoint.pt")["optimizer"]["state"][0]["step"] == 3
+
+
+@pytest.mark.parametrize(("run", "adds_mean"), [("run-2", True), ("run-3", False)])
+def test_a_saved_wide_critic_predicts_the_same_values_however_often_it_is_resumed(run, adds_mean, tmp_path):
+    def critic_output(checkpoint):
+        critic = MLP(3, 1, num_cells=[4])
+        critic.load_state_dict(checkpoint["critic"])
+        return critic(torch.eye(3))
+
+    before = torch.load(SAVED / run / "checkpoint.pt", weights_only=True)
+    statistics = before["returns"]
+    scale = (statistics["m2"] / statistics["count"]).sqrt()
+    values = critic_output(before) * scale + (statistics["mean"] if adds_mean else 0)
+    assert statistics["mean"].abs() > 1
+    folder = shutil.copytree(SAVED / run, tmp_path / "run")
+    for _ in range(2):
+        assert main(["ppo", "--resume", "--device", NAME, "--out", str(folder)]) == 0
+        after = torch.load(folder / "checkpoint.pt", weights_only=True)
+        assert after["format_version"] == 3
+        torch.testing.assert_close(critic_output(after) * scale, values)
+        for name in ("actor", "returns"):
+            torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("run", ["run-2", "run-2-scored"])
@@ -243,7 +266,7 @@ def edited(**changes):
         (lambda: CHECKPOINT[:500_000] + b"\x01" + CHECKPOINT[500_001:], "damaged"),
         (lambda: b"frames,mean_return\n", "not a checkpoint"),
         (lambda: written({"weight": torch.ones(1)}), "wasn't written by"),
-        (lambda: edited(format_version=3), "newer than this release"),
+        (lambda: edited(format_version=4), "newer than this release"),
         (lambda: edited(format_version=None), "damaged"),
         (lambda: edited(actor=None), "no 'actor'"),
         (lambda: edited(extra=RunsCode()), "not a checkpoint"),

@@ -1,34 +1,31 @@
-"""The learner of the `ppo` command: an actor, a critic, generalised advantage estimation (GAE) and PPO's update.
+"""The learner of the `ppo` command: an actor, a critic and PPO's update.
 
 `Training` and the `bench` command call `Agent.learn` with each collected batch. The values and gradients are those of
-TorchRL's `GAE` and `ClipPPOLoss`, but the code is written for few *waits*, which are GPU synchronisations.
+TorchRL's `ClipPPOLoss`, but the code is written for few *waits*, which are GPU synchronisations.
 A batch waits twice, whatever the number of minibatches: to read where its episodes end, and to read the metrics.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn.functional import smooth_l1_loss
+from torch.nn.functional import mse_loss, smooth_l1_loss
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torchrl.envs import EnvBase
-from torchrl.modules import MLP, RunningValueNorm
+from torchrl.modules import MLP
 
-from .. import SafeDeviceCast
-from .networks import input_specs, make_action_model, make_network
+from .advantages import AdvantageEstimator, ReturnScale, flat_entry
+from .networks import init_orthogonal, input_specs, make_action_model, make_network
 from .settings import Settings
 
 MAX_GRAD_NORM = 1.0
 
 _ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
-_MAX_CRITIC_INPUT = 2**24  # Elements in one call of the critic. A whole batch of images would be large as float32.
-_MIN_ADVANTAGE_STD = 1e-4
-_NEGLIGIBLE_WEIGHT = 1e-9  # float32 rounds away a term of a sum that has a smaller weight.
 
 
 class Frames(NamedTuple):
@@ -62,15 +59,16 @@ class LossTerms(NamedTuple):
 class Agent:
     """PPO's networks and optimiser for `env`, on `device`.
 
-    `settings.is_wide` tells whether the run uses `--preset wide`, which normalises the critic's targets and estimates
-    advantages once a batch. Otherwise they are estimated before each epoch, as in TorchRL's PPO tutorial.
+    With the default settings, the agent is that of TorchRL's PPO tutorial. `settings.is_wide` tells whether the run
+    uses `--preset wide`, which instead follows Stable-Baselines3's PPO in its initial weights, the scale and the loss
+    of its critic, Adam's epsilon, and estimating advantages only once a batch.
 
     Attributes:
         in_keys: The keys of the observations, in the order in which `net` and `critic` take them.
         action_model: The formulas of the action's distribution, which is continuous or discrete.
         net: The actor's network. It returns the parameters of that distribution.
         actor: `net` followed by sampling. The collector runs this policy.
-        value_norm: The running statistics of the critic's targets, or `None` if those aren't normalised.
+        return_scale: The unit of the critic's output, or `None` if the critic predicts values in the rewards' own unit.
     """
 
     def __init__(self, env: EnvBase, device: torch.device, settings: Settings) -> None:
@@ -79,11 +77,19 @@ class Agent:
         specs_by_key = input_specs(env)
         self.in_keys = list(specs_by_key)
         specs = list(specs_by_key.values())
-        self.net = make_network(specs, lambda features: self.action_model.make_head(features, settings)).to(device)
-        self.critic = make_network(specs, lambda features: MLP(features, 1, num_cells=list(settings.hidden))).to(device)
+        self.net = make_network(specs, lambda features: self.action_model.make_head(features, settings))
+        self.critic = make_network(specs, lambda features: MLP(features, 1, num_cells=list(settings.hidden)))
+        if settings.is_wide:
+            # With a small gain, the new actor's output is near 0, so it explores evenly whatever it observes.
+            init_orthogonal(self.net, output_gain=0.01)
+            init_orthogonal(self.critic, output_gain=1)
+        self.net.to(device)
+        self.critic.to(device)
         self.actor = self.action_model.make_actor(self.net, self.in_keys)
-        self.value_norm = RunningValueNorm(device=device) if settings.is_wide else None
-        self.optimizer = FlatAdam([*self.net.parameters(), *self.critic.parameters()], settings.lr)
+        self.return_scale = ReturnScale(settings.gamma, device) if settings.is_wide else None
+        self._critic_loss = mse_loss if settings.is_wide else smooth_l1_loss
+        adam_epsilon = 1e-5 if settings.is_wide else 1e-8
+        self.optimizer = FlatAdam([*self.net.parameters(), *self.critic.parameters()], settings.lr, adam_epsilon)
 
     def learn(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Train on `batch`, and return the metrics of the last epoch.
@@ -102,17 +108,23 @@ class Agent:
         return self._epoch_metrics(epoch_terms)
 
     def prepare_frames(self, batch: TensorDictBase, estimator: AdvantageEstimator | None = None) -> Frames:
-        """Flatten `batch` into the inputs of the loss, with advantages from the current critic."""
+        """Flatten `batch` into the inputs of the loss, with advantages from the current critic.
+
+        This also adds `batch` to `return_scale`, so an agent that has a `return_scale` prepares each batch only once.
+        """
         if estimator is None:
             estimator = AdvantageEstimator(batch, self.in_keys, self.settings)
-        advantage, value_target = estimator.estimate(self._denormalized_value)
-        if self.value_norm is not None:
-            self.value_norm.update(value_target)
-            value_target = self.value_norm.normalize(value_target)
+        if self.return_scale is None:
+            advantage, value_target = estimator.estimate(self.critic)
+        else:
+            self.return_scale.update(batch)
+            scale = self.return_scale.scale()
+            advantage, value_target = estimator.estimate(lambda *observations: scale * self.critic(*observations))
+            value_target = value_target / scale
         action, log_prob = self.action_model.prepare_actions(
-            _flat_entry(batch, "action"), batch[self.actor.log_prob_keys[0]].flatten()
+            flat_entry(batch, "action"), batch[self.actor.log_prob_keys[0]].flatten()
         )
-        observations = [_flat_entry(batch, key) for key in self.in_keys]
+        observations = [flat_entry(batch, key) for key in self.in_keys]
         return Frames(observations, action, log_prob, advantage, value_target)
 
     def update(self, frames: Frames) -> LossTerms:
@@ -131,7 +143,7 @@ class Agent:
         ceiling = frames.advantage.add(frames.advantage.abs(), alpha=self.settings.clip)
         objective = unclipped.clamp(max=ceiling)
         values = self.critic(*frames.observations)
-        value_loss = smooth_l1_loss(values, frames.value_target, reduction="none").mean()
+        value_loss = self._critic_loss(values, frames.value_target, reduction="none").mean()
         loss = (value_loss - objective.mean()).sub(entropy, alpha=self.settings.entropy)
         return LossTerms(loss, entropy, value_loss, log_ratio)
 
@@ -145,13 +157,9 @@ class Agent:
     def _saved_parts(self) -> dict[str, nn.Module | FlatAdam]:
         """Return the objects that have state, by their key in a checkpoint."""
         parts: dict[str, nn.Module | FlatAdam] = {"actor": self.net, "critic": self.critic, "optimizer": self.optimizer}
-        if self.value_norm is not None:
-            parts["returns"] = self.value_norm
+        if self.return_scale is not None:
+            parts["returns"] = self.return_scale.statistics
         return parts
-
-    def _denormalized_value(self, *observations: Tensor) -> Tensor:
-        values = self.critic(*observations)
-        return values if self.value_norm is None else self.value_norm.denormalize(values)
 
     def _epoch_metrics(self, minibatches: list[LossTerms]) -> dict[str, float]:
         log_ratio = torch.stack([terms.log_ratio for terms in minibatches])
@@ -167,87 +175,6 @@ class Agent:
         return dict(zip(metrics, numbers, strict=True))
 
 
-class AdvantageEstimator:
-    """GAE for one batch, whose last dimension is time. The constructor waits once, and `estimate` never waits.
-
-    GAE needs the value of each frame's next state. Usually that state is the observation of the following frame.
-    The exception is a *cut* frame, after which a time limit or the end of the batch interrupts the episode.
-    So the critic is given the observations of all frames, followed by the next observations of only the cut frames.
-    """
-
-    def __init__(self, batch: TensorDictBase, in_keys: Sequence[NestedKey], settings: Settings) -> None:
-        decay = settings.gamma * settings.gae_lambda
-        # The number of steps after which a TD error no longer affects an advantage.
-        self._horizon = math.log(_NEGLIGIBLE_WEIGHT, decay) if 0 < decay < 1 else math.inf
-
-        flags = SafeDeviceCast("cpu")(batch["next"].select("done", "terminated"))
-        done = flags["done"].squeeze(-1)
-        terminated = flags["terminated"].squeeze(-1)
-        steps = done.shape[-1]
-        is_last_step = torch.arange(steps) == steps - 1
-        ends_sequence = done | is_last_step
-        cut_rows = (ends_sequence & ~terminated).flatten().nonzero().flatten()
-
-        # For each frame, the row of the critic's input that has its next state.
-        frame_count = done.numel()
-        next_rows = torch.arange(1, frame_count + 1)
-        next_rows[cut_rows] = frame_count + torch.arange(len(cut_rows))
-
-        # MPS keeps a compiled graph for each shape that it has met. Padding to a power of two keeps the shapes few.
-        # It always adds a row, so `next_rows` is in range even if the very last frame is terminal.
-        padding = 2 ** len(cut_rows).bit_length() - len(cut_rows)
-        on_cpu = TensorDict(
-            cut_rows=torch.cat([cut_rows, cut_rows.new_zeros(padding)]),
-            next_rows=next_rows.view(done.shape),
-            discount=settings.gamma * ~terminated,
-            decay=decay * ~ends_sequence,
-        )
-        on_device = SafeDeviceCast(batch.device)(on_cpu)
-        self._next_rows = on_device["next_rows"]
-        self._discount = on_device["discount"]
-        self._decay = on_device["decay"]
-        self._critic_chunks = _critic_chunks(batch, in_keys, on_device["cut_rows"])
-        self._rewards = batch["next", "reward"].squeeze(-1)
-
-    @torch.no_grad()
-    def estimate(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-        """Return the standardised advantages, of shape (frames,), and the critic's targets, of shape (frames, 1)."""
-        all_values = torch.cat([critic(*observations) for observations in self._critic_chunks]).flatten()
-        values = all_values[: self._rewards.numel()].view(self._rewards.shape)
-        td_errors = self._rewards.addcmul(self._discount, all_values[self._next_rows]) - values
-
-        # A parallel scan sums the decayed TD errors. Each `advantages[t]` covers `span` steps from t on, and each pass
-        # doubles `span`. `decay` is 0 where a sequence ends, which also cancels what `roll` wraps around.
-        advantages = td_errors
-        decay = self._decay
-        span = 1
-        while span < min(values.shape[-1], self._horizon):
-            advantages = advantages.addcmul(decay, advantages.roll(-span, -1))
-            decay = decay * decay.roll(-span, -1)
-            span *= 2
-
-        std, mean = torch.std_mean(advantages)
-        standardized = (advantages - mean) / std.clamp_min(_MIN_ADVANTAGE_STD)
-        return standardized.flatten(), (advantages + values).reshape(-1, 1)
-
-
-def _critic_chunks(batch: TensorDictBase, in_keys: Sequence[NestedKey], cut_rows: Tensor) -> list[tuple[Tensor, ...]]:
-    """Split the critic's input into chunks of a limited size. A chunk has a tensor for each of `in_keys`."""
-    columns = []
-    for key in in_keys:
-        next_of_cut_frames = _flat_entry(batch["next"], key)[cut_rows]
-        columns.append(torch.cat([_flat_entry(batch, key), next_of_cut_frames]))
-    elements_per_row = sum(math.prod(column.shape[1:]) for column in columns)
-    rows_per_chunk = max(1, _MAX_CRITIC_INPUT // elements_per_row)
-    split_columns = [column.split(rows_per_chunk) for column in columns]
-    return list(zip(*split_columns, strict=True))
-
-
-def _flat_entry(batch: TensorDictBase, key: NestedKey) -> Tensor:
-    """Return `batch[key]` with a row for each frame."""
-    return batch[key].flatten(0, batch.ndim - 1)
-
-
 class FlatAdam:
     """Adam with gradient clipping, on one vector of which all `parameters` become views.
 
@@ -255,11 +182,11 @@ class FlatAdam:
     kernel is launched once. The state dict is still that of a `torch.optim.Adam` over the separate parameters.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], lr: float) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], lr: float, epsilon: float) -> None:
         self._parameters = parameters
         self._vector = parameters_to_vector(parameters).detach()
         vector_to_parameters(self._vector, parameters)
-        self._adam = torch.optim.Adam([self._vector], lr, fused=True)
+        self._adam = torch.optim.Adam([self._vector], lr, eps=epsilon, fused=True)
 
     def set_lr(self, lr: float) -> None:
         self._adam.param_groups[0]["lr"] = lr

@@ -50,6 +50,18 @@ def make_network(specs: Sequence[TensorSpec], make_head: Callable[[int], nn.Modu
     return Encoded(encoders, make_head(features))
 
 
+def init_orthogonal(network: nn.Module, output_gain: float) -> None:
+    """Give the linear layers of `network` orthogonal weights and zero biases. `output_gain` scales the last layer.
+
+    PyTorch's default weights shrink the signal at each layer, which slows the start of learning.
+    """
+    layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    for layer in layers:
+        gain = output_gain if layer is layers[-1] else math.sqrt(2)
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+
+
 def make_action_model(spec: TensorSpec, device: torch.device) -> ActionModel:
     return Discrete(spec) if isinstance(spec, OneHot) else Continuous(spec, device)
 

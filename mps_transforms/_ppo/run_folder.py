@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from filelock import FileLock, Timeout
+from torchrl.modules import RunningValueNorm
 
 from . import metrics
 from .settings import Settings, is_same_task
@@ -37,7 +38,8 @@ _RUN_FILES = (CHECKPOINT_FILE, BEST_FILE, _METRICS_FILE, _CURVE_FILE, _SETTINGS_
 _LOCK_FILE = ".lock"
 
 FORMAT = "mps-transforms ppo"
-FORMAT_VERSION = 2  # Version 1 also stored the rows of the metrics, under "metrics".
+# Version 1 also stored the rows of the metrics, under "metrics". Version 2 differs in the critic of `--preset wide`.
+FORMAT_VERSION = 3
 _SCORE_KEY = "eval_return"  # Only `best.pt` has this entry.
 _REQUIRED_ENTRIES = {"settings": dict, "frames": int, "env": dict, "actor": dict, "critic": dict, "optimizer": dict}
 _ADVICE_ON_DAMAGE = "Restore it from a copy, or start a new run in another --out."
@@ -282,7 +284,7 @@ class RunFolder:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Load and validate a checkpoint, without running any code from the file."""
+    """Load, validate and upgrade a checkpoint, without running any code from the file."""
     content = path.read_bytes()
     try:
         # A checkpoint is a zip archive, whose checksums `torch.load` doesn't verify.
@@ -294,7 +296,21 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"{path} wasn't written by mps-transforms ppo. {_ADVICE_ON_DAMAGE}")
     _check_entries(path, state)
+    if state["format_version"] == 2 and "returns" in state:
+        _upgrade_wide_critic(state)
     return state
+
+
+def _upgrade_wide_critic(state: dict[str, Any]) -> None:
+    """Edit the critic in a checkpoint of format version 2, so that it predicts the same values in today's format.
+
+    In version 2, a value was `output * scale + mean`, with the statistics under "returns". Today a value is
+    `output * scale`, so the mean moves into the bias of the critic's last layer.
+    """
+    statistics = RunningValueNorm()
+    statistics.load_state_dict(state["returns"])
+    *_, last_bias = state["critic"].values()
+    last_bias += statistics.mean / statistics.scale()
 
 
 def _check_entries(path: Path, state: dict[str, Any]) -> None:

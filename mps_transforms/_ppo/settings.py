@@ -56,7 +56,7 @@ class Settings:
 
     @property
     def is_wide(self) -> bool:
-        """Whether the preset is "wide", which also keeps running statistics and estimates advantages once a batch."""
+        """Whether the preset is "wide", which also changes the normalisation, the networks and the learner."""
         return self.preset == "wide"
 
     @property

@@ -48,7 +48,7 @@ def test_it_learns_an_easy_env_and_writes_its_files(capsys):
     assert list(rows[0])[:4] == ["frames", "mean_return", "episodes", "loss"] and rows[0].pop("eval_return") == ""
     assert all(map(float, rows[0].values()))
     assert Path("runs/ppo/curve.png").read_bytes().startswith(b"\x89PNG")
-    assert saved()["format_version"] == 2
+    assert saved()["format_version"] == 3
 
 
 @pytest.mark.usefixtures("start_method")

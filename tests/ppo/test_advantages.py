@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from device import DEVICE
@@ -7,7 +8,7 @@ from torchrl.modules import ValueOperator
 from torchrl.objectives.value import GAE
 
 from mps_transforms import SafeDeviceCast
-from mps_transforms._ppo.agent import AdvantageEstimator
+from mps_transforms._ppo.advantages import AdvantageEstimator, ReturnScale
 from mps_transforms._ppo.settings import Settings
 
 
@@ -42,3 +43,22 @@ def test_the_critic_meets_few_shapes():
             lambda states: shapes.add(states.shape) or states[:, 0]
         )
     assert len(shapes) <= 4
+
+
+@pytest.mark.parametrize("shape", [(2,), (300,), (3, 42), (2, 3, 17)], ids=str)
+@pytest.mark.parametrize(("rate", "gamma"), [(0, 0.99), (0.1, 0.9), (1, 0.99), (0.1, 1), (0.1, 0)])
+def test_the_scale_is_the_deviation_of_running_returns_that_continue_across_batches(shape, rate, gamma):
+    return_scale = ReturnScale(gamma, DEVICE)
+    running = np.zeros(shape[:-1])
+    seen = []
+    for _ in range(3):
+        batch = frames(shape, rate)
+        batch["next", "reward"] += 1
+        for step in batch["next"].unbind(-1):
+            running = gamma * running + step["reward"].squeeze(-1).numpy()
+            seen.append(running)
+            running = np.where(step["done"].squeeze(-1).numpy(), 0, running)
+        on_device = SafeDeviceCast(DEVICE)(batch.clone())
+        return_scale.update(on_device)
+        assert return_scale.scale().item() == pytest.approx(max(np.std(seen), 1e-5**0.5), rel=1e-3)
+        assert torch.equal(on_device["next", "reward"].cpu(), batch["next", "reward"])

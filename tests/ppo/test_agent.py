@@ -4,6 +4,7 @@ from device import DEVICE, NAME, traffic
 from kit import ROUNDING
 from torchrl.modules import ValueOperator
 from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
 
 from mps_transforms import make_collector
 from mps_transforms._ppo.agent import Agent
@@ -18,15 +19,14 @@ def agent_and_batch(name, **options):
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "Hopper-v5", "CartPole-v1"])
-@pytest.mark.parametrize("preset", ["tutorial", "wide"])
-def test_the_loss_has_the_values_and_gradients_of_torchrls(name, preset):
+@pytest.mark.parametrize(("preset", "critic_loss"), [("tutorial", "smooth_l1"), ("wide", "l2")])
+def test_the_loss_has_the_values_and_gradients_of_torchrls(name, preset, critic_loss):
     agent, batch = agent_and_batch(name, preset=preset, lr=0.01, clip=0.15, entropy=0.02)
     agent.learn(batch)  # So that many ratios are clipped.
     frames, weights = agent.prepare_frames(batch), [*agent.net.parameters(), *agent.critic.parameters()]
     data = batch.reshape(-1).update({"advantage": frames.advantage[:, None], "value_target": frames.value_target})
-    stock = ClipPPOLoss(
-        agent.actor, ValueOperator(agent.critic), clip_epsilon=0.15, entropy_coeff=0.02, functional=False
-    )
+    options = {"clip_epsilon": 0.15, "entropy_coeff": 0.02, "loss_critic_type": critic_loss}
+    stock = ClipPPOLoss(agent.actor, ValueOperator(agent.critic), functional=False, **options)
     torch.manual_seed(0)
     theirs = stock(data)
     torch.manual_seed(0)
@@ -59,6 +59,30 @@ def test_learning_from_a_batch_waits_twice(name, options):
     with traffic() as spent:
         agent.learn(batch)
     assert spent["waits"] == (0 if NAME == "cpu" else 2)
+
+
+@pytest.mark.parametrize("name", ["Hopper-v5", "CartPole-v1"])
+def test_the_wide_preset_starts_from_orthogonal_weights(name):
+    agent, _ = agent_and_batch(name, preset="wide", hidden=(32, 16))
+    for network, output_gain in ((agent.net, 0.01), (agent.critic, 1)):
+        layers = [module for module in network.modules() if isinstance(module, torch.nn.Linear)]
+        for layer, gain in zip(layers, [2**0.5, 2**0.5, output_gain], strict=True):
+            singular_values = torch.linalg.svdvals(layer.weight.cpu())
+            torch.testing.assert_close(singular_values, torch.full_like(singular_values, gain), rtol=1e-4, atol=0)
+            assert not layer.bias.any()
+
+
+def test_the_wide_preset_has_the_targets_that_stock_gae_gives_for_scaled_rewards():
+    agent, batch = agent_and_batch("Hopper-v5", preset="wide")
+    frames = agent.prepare_frames(batch)
+    scale = agent.return_scale.scale().item()
+    assert scale > 2
+    batch = batch.cpu()
+    batch["next", "reward"] = batch["next", "reward"] / scale
+    critic = ValueOperator(agent.critic.cpu())
+    expected = GAE(gamma=0.99, lmbda=0.95, value_network=critic, average_gae=True)(batch).reshape(-1)
+    torch.testing.assert_close(frames.value_target.cpu(), expected["value_target"], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(frames.advantage.cpu(), expected["advantage"].flatten(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.software_device

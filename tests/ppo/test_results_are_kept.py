@@ -171,7 +171,7 @@ def test_the_next_evaluation_replaces_a_best_checkpoint_that_was_deleted(monkeyp
 
 UNUSABLE = {
     "truncated": lambda: BEST.write_bytes(BEST.read_bytes()[:500]),
-    "newer": lambda: edit_best(format_version=3),
+    "newer": lambda: edit_best(format_version=4),
     "NaN score": lambda: edit_best(eval_return=math.nan),
     "another env": lambda: edit_best(settings={"env": "foreign:Task-v0"}, eval_return=None),
 }
