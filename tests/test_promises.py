@@ -268,10 +268,11 @@ def edited(**changes):
         (lambda: written({"weight": torch.ones(1)}), "wasn't written by"),
         (lambda: edited(format_version=4), "newer than this release"),
         (lambda: edited(format_version=None), "damaged"),
+        (lambda: edited(returns={}), "damaged: its critic or 'returns'"),
         (lambda: edited(actor=None), "no 'actor'"),
         (lambda: edited(extra=RunsCode()), "not a checkpoint"),
     ],
-    ids=["empty", "truncated", "flipped bit", "text", "foreign", "newer", "no version", "incomplete", "code"],
+    ids=["empty", "truncated", "flipped bit", "text", "foreign", "newer", "no version", "stats", "incomplete", "code"],
 )
 def test_any_other_file_is_refused_in_one_line_and_left_alone(content, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -19,7 +19,7 @@ from .settings import Settings
 
 _MAX_CRITIC_INPUT = 2**24  # Elements in one call of the critic. A whole batch of images would be large as float32.
 _MIN_ADVANTAGE_STD = 1e-4
-_NEGLIGIBLE_WEIGHT = 1e-9  # float32 rounds away a term of a sum that has a smaller weight.
+_NEGLIGIBLE_WEIGHT = 1e-9  # A term with less weight than this makes no difference to a float32 sum.
 
 
 class AdvantageEstimator:
@@ -43,13 +43,14 @@ class AdvantageEstimator:
         ends_sequence = done | is_last_step
         cut_rows = (ends_sequence & ~terminated).flatten().nonzero().flatten()
 
-        # For each frame, the row of the critic's input that has its next state.
+        # For each frame, the index of the frame's next state among the critic's inputs.
         frame_count = done.numel()
         next_rows = torch.arange(1, frame_count + 1)
         next_rows[cut_rows] = frame_count + torch.arange(len(cut_rows))
 
         # MPS keeps a compiled graph for each shape that it has met. Padding to a power of two keeps the shapes few.
-        # It always adds a row, so `next_rows` is in range even if the very last frame is terminal.
+        # A terminal frame points at the following row too, whose value is then multiplied by a discount of 0.
+        # The padding always adds a row, so that row exists even for the very last frame.
         padding = 2 ** len(cut_rows).bit_length() - len(cut_rows)
         on_cpu = TensorDict(
             cut_rows=torch.cat([cut_rows, cut_rows.new_zeros(padding)]),
@@ -78,13 +79,15 @@ class AdvantageEstimator:
 
 
 class ReturnScale:
-    """The unit in which the critic predicts values, so that its targets have a similar size in every env.
+    """The factor between the critic's output and a state's value: `value = output * scale()`.
 
-    The unit is the standard deviation of the *running returns* of all frames so far. A frame's running return is its
-    reward plus `gamma` times the running return of the previous frame in its episode. Gymnasium's `NormalizeReward`
-    and Stable-Baselines3's `VecNormalize` divide rewards by the same number.
+    The factor gives the critic's targets a similar size in every env. It is the standard deviation of the *running
+    returns* of all frames so far. A frame's running return looks backwards: it is the frame's reward, plus `gamma`
+    times the running return of the previous frame in the episode. Stable-Baselines3's `VecNormalize` divides rewards
+    by the same number.
 
-    Standardising the critic's targets by their own mean and deviation may look simpler, but Hopper then learns later.
+    It would be simpler to standardise the critic's targets by their own mean and deviation. But PPO then needs more
+    frames to learn the env Hopper-v5, as docs/performance.md reports.
 
     Attributes:
         statistics: The mean and variance of the running returns. A checkpoint saves these.
@@ -93,22 +96,22 @@ class ReturnScale:
     def __init__(self, gamma: float, device: torch.device) -> None:
         self.statistics = RunningValueNorm(device=device)
         self._gamma = gamma
-        # For each env, what the previous batch adds to the running return of the next batch's first frame.
+        # For each env, `gamma` times its latest running return, or 0 if its episode has just ended.
         self._carried: Tensor | float = 0.0
 
     def scale(self) -> Tensor:
         return self.statistics.scale()
 
     def update(self, batch: TensorDictBase) -> None:
-        """Add the running returns of `batch`, whose envs continue those of the previous batch. This never waits."""
+        """Add the running returns of `batch` to the statistics. Pass each batch once, in the order of collection."""
         rewards = batch["next", "reward"].squeeze(-1).clone()
         rewards[..., 0] += self._carried
-        share_passed_on = self._gamma * ~batch["next", "done"].squeeze(-1)
-        share_of_previous = share_passed_on.roll(1, -1)
-        share_of_previous[..., 0].zero_()
+        discount = self._gamma * ~batch["next", "done"].squeeze(-1)
+        previous_discount = discount.roll(1, -1)
+        previous_discount[..., 0].zero_()
         # A running return sums earlier rewards, whereas `_decayed_sums` sums later terms. So time is reversed for it.
-        returns = _decayed_sums(rewards.flip(-1), share_of_previous.flip(-1)).flip(-1)
-        self._carried = share_passed_on[..., -1] * returns[..., -1]
+        returns = _decayed_sums(rewards.flip(-1), previous_discount.flip(-1)).flip(-1)
+        self._carried = discount[..., -1] * returns[..., -1]
         self.statistics.update(returns.reshape(-1, 1))
 
 

@@ -60,15 +60,14 @@ class Agent:
     """PPO's networks and optimiser for `env`, on `device`.
 
     With the default settings, the agent is that of TorchRL's PPO tutorial. `settings.is_wide` tells whether the run
-    uses `--preset wide`, which instead follows Stable-Baselines3's PPO in its initial weights, the scale and the loss
-    of its critic, Adam's epsilon, and estimating advantages only once a batch.
+    uses `--preset wide`, which makes several choices as Stable-Baselines3's PPO does. docs/ppo.md lists them.
 
     Attributes:
         in_keys: The keys of the observations, in the order in which `net` and `critic` take them.
-        action_model: The formulas of the action's distribution, which is continuous or discrete.
+        action_model: Computes the log-probabilities and the entropy of continuous or discrete actions.
         net: The actor's network. It returns the parameters of that distribution.
         actor: `net` followed by sampling. The collector runs this policy.
-        return_scale: The unit of the critic's output, or `None` if the critic predicts values in the rewards' own unit.
+        return_scale: Tracks the factor that turns the critic's output into a value. `None` means a factor of 1.
     """
 
     def __init__(self, env: EnvBase, device: torch.device, settings: Settings) -> None:
@@ -80,7 +79,7 @@ class Agent:
         self.net = make_network(specs, lambda features: self.action_model.make_head(features, settings))
         self.critic = make_network(specs, lambda features: MLP(features, 1, num_cells=list(settings.hidden)))
         if settings.is_wide:
-            # With a small gain, the new actor's output is near 0, so it explores evenly whatever it observes.
+            # With a small gain, the new actor's output is near 0 for every observation, so it favours no action.
             init_orthogonal(self.net, output_gain=0.01)
             init_orthogonal(self.critic, output_gain=1)
         self.net.to(device)
@@ -110,7 +109,7 @@ class Agent:
     def prepare_frames(self, batch: TensorDictBase, estimator: AdvantageEstimator | None = None) -> Frames:
         """Flatten `batch` into the inputs of the loss, with advantages from the current critic.
 
-        This also adds `batch` to `return_scale`, so an agent that has a `return_scale` prepares each batch only once.
+        If the agent has a `return_scale`, each call adds `batch` to its statistics, so call this only once per batch.
         """
         if estimator is None:
             estimator = AdvantageEstimator(batch, self.in_keys, self.settings)

@@ -38,7 +38,7 @@ _RUN_FILES = (CHECKPOINT_FILE, BEST_FILE, _METRICS_FILE, _CURVE_FILE, _SETTINGS_
 _LOCK_FILE = ".lock"
 
 FORMAT = "mps-transforms ppo"
-# Version 1 also stored the rows of the metrics, under "metrics". Version 2 differs in the critic of `--preset wide`.
+# Version 1 also stored the rows of the metrics, under "metrics". `_upgrade_wide_critic` describes version 3.
 FORMAT_VERSION = 3
 _SCORE_KEY = "eval_return"  # Only `best.pt` has this entry.
 _REQUIRED_ENTRIES = {"settings": dict, "frames": int, "env": dict, "actor": dict, "critic": dict, "optimizer": dict}
@@ -296,21 +296,25 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"{path} wasn't written by mps-transforms ppo. {_ADVICE_ON_DAMAGE}")
     _check_entries(path, state)
-    if state["format_version"] == 2 and "returns" in state:
-        _upgrade_wide_critic(state)
+    if state["format_version"] < 3 and "returns" in state:  # Only a run of `--preset wide` has "returns".
+        try:
+            _upgrade_wide_critic(state)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged: its critic or 'returns' is invalid. {_ADVICE_ON_DAMAGE}") from error
     return state
 
 
 def _upgrade_wide_critic(state: dict[str, Any]) -> None:
-    """Edit the critic in a checkpoint of format version 2, so that it predicts the same values in today's format.
+    """Edit the critic in an older checkpoint, so that it predicts the same values under format version 3.
 
-    In version 2, a value was `output * scale + mean`, with the statistics under "returns". Today a value is
-    `output * scale`, so the mean moves into the bias of the critic's last layer.
+    Before version 3, a value was `output * scale + mean`, with the statistics under "returns". In version 3 a value is
+    `output * scale`, so `mean / scale` is added to the output. The statistics stay, because they define the scale.
+    They describe the critic's old targets, and a resumed run adds its running returns to them.
     """
     statistics = RunningValueNorm()
     statistics.load_state_dict(state["returns"])
-    *_, last_bias = state["critic"].values()
-    last_bias += statistics.mean / statistics.scale()
+    *_, output_bias = state["critic"].values()  # A state dict is in the order of the layers.
+    output_bias += statistics.mean / statistics.scale()
 
 
 def _check_entries(path: Path, state: dict[str, Any]) -> None:
