@@ -86,8 +86,8 @@ class ReturnScale:
     times the running return of the previous frame in the episode. Stable-Baselines3's `VecNormalize` divides rewards
     by the same number.
 
-    It would be simpler to standardise the critic's targets by their own mean and deviation. But PPO then needs more
-    frames to learn the env Hopper-v5, as docs/performance.md reports.
+    It would be simpler to standardise the critic's targets by their own mean and deviation. But with that scaling, PPO
+    tends to need more frames to learn Gymnasium's Hopper-v5, which is the task of `benchmarks/hopper.py`.
 
     Attributes:
         statistics: The mean and variance of the running returns. A checkpoint saves these.
