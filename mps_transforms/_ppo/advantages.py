@@ -81,10 +81,10 @@ class AdvantageEstimator:
 class ReturnScale:
     """The factor between the critic's output and a state's value: `value = output * scale()`.
 
-    The factor gives the critic's targets a similar size in every env. It is the standard deviation of the *running
-    returns* of all frames so far. A frame's running return looks backwards: it is the frame's reward, plus `gamma`
-    times the running return of the previous frame in the episode. Stable-Baselines3's `VecNormalize` divides rewards
-    by the same number.
+    The critic's targets are GAE's estimates of the values, divided by this factor, so they have a similar size in every
+    env. The factor is the standard deviation of the *running returns* of all frames so far. A frame's running return
+    is the frame's reward, plus `gamma` times the running return of the previous frame in the episode.
+    Stable-Baselines3's `VecNormalize` divides rewards by the same number.
 
     It would be simpler to standardise the critic's targets by their own mean and deviation. But with that scaling, PPO
     tends to need more frames to learn Gymnasium's Hopper-v5, which is the task of `benchmarks/hopper.py`.
@@ -108,7 +108,7 @@ class ReturnScale:
         rewards[..., 0] += self._carried
         discount = self._gamma * ~batch["next", "done"].squeeze(-1)
         previous_discount = discount.roll(1, -1)
-        previous_discount[..., 0].zero_()
+        previous_discount[..., 0].zero_()  # The first frame's reward already includes the previous batch.
         # A running return sums earlier rewards, whereas `_decayed_sums` sums later terms. So time is reversed for it.
         returns = _decayed_sums(rewards.flip(-1), previous_discount.flip(-1)).flip(-1)
         self._carried = discount[..., -1] * returns[..., -1]
@@ -118,7 +118,7 @@ class ReturnScale:
 def _decayed_sums(terms: Tensor, decay: Tensor, horizon: float = math.inf) -> Tensor:
     """Return `sums`, where `sums[t] = terms[t] + decay[t] * sums[t + 1]` along the last dimension.
 
-    `decay` must be 0 at the last step. Terms that lie more than `horizon` steps ahead may be left out of a sum.
+    `decay` must be 0 at the last step. The caller knows that terms over `horizon` steps ahead are negligible.
     """
     # This is a parallel scan. Each `sums[t]` covers `span` steps from t on, and each pass doubles `span`.
     # The 0 at the end of `decay` cancels what `roll` wraps around.

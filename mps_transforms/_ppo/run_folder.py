@@ -307,9 +307,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def _upgrade_wide_critic(state: dict[str, Any]) -> None:
     """Edit the critic in an older checkpoint, so that it predicts the same values under format version 3.
 
-    Before version 3, a value was `output * scale + mean`, with the statistics under "returns". In version 3 a value is
-    `output * scale`, so `mean / scale` is added to the output. The statistics stay, because they define the scale.
-    They describe the critic's old targets, and a resumed run adds its running returns to them.
+    `state["returns"]` has running statistics, which give a `mean` and a `scale`. Before version 3, a value was
+    `output * scale + mean`. In version 3 a value is `output * scale`, so `mean / scale` is added to the output.
+
+    The statistics stay as they are, since a new `scale` would change every value. They were measured on the critic's
+    targets, whereas a resumed run updates them with running returns. That mix only alters the size of later targets.
     """
     statistics = RunningValueNorm()
     statistics.load_state_dict(state["returns"])
